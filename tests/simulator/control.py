@@ -1,0 +1,84 @@
+"""Watches and disturbs the simulated driver that this process has preloaded."""
+
+import ctypes
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+CUDA_ERROR_OUT_OF_MEMORY = 2
+CUDA_ERROR_UNKNOWN = 999
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    device: int
+    in_primary_context: bool
+    stream: int  # As torch.cuda.Stream.cuda_stream gives it.
+    thread: int  # As threading.get_native_id gives it.
+    grid: list[int]
+    block: list[int]
+    arguments: list[int]  # Addresses, and the bits of scalars.
+    widest_load: int  # Bytes of global memory; zero if the kernel has not run yet.
+    widest_store: int
+
+
+@dataclass
+class Recording:
+    launches: list[Launch] = field(default_factory=list)
+    calls: Counter[str] = field(default_factory=Counter)
+
+
+@cache
+def library() -> ctypes.CDLL:
+    process = ctypes.CDLL(None)
+    process.simulator_report.restype = ctypes.c_char_p
+    process.simulator_last_reason.restype = ctypes.c_char_p
+    process.simulator_cancel_failure.restype = ctypes.c_bool
+    return process
+
+
+def calls() -> Counter[str]:
+    """How often each driver and runtime function has been called in this process."""
+    return Counter(dict(_report()["calls"]))
+
+
+@contextmanager
+def record() -> Iterator[Recording]:
+    """Collects the launches and calls of every thread. They can be read after the block."""
+    recording, before = Recording(), calls()
+    library().simulator_set_recording(True)
+    try:
+        yield recording
+    finally:
+        library().simulator_set_recording(False)
+        recording.launches = [Launch(**fields) for fields in _report()["launches"]]
+        recording.calls = calls() - before
+
+
+@contextmanager
+def failing(call: str, *, after: int = 0, status: int = CUDA_ERROR_UNKNOWN) -> Iterator[None]:
+    """Makes `call` fail once, `after` that many successes. It is an error if it never does."""
+    library().simulator_plan_failure(call.encode(), after, status)
+    try:
+        yield
+    finally:
+        never_failed = library().simulator_cancel_failure()
+    assert not never_failed, f"{call} was not called {after + 1} time(s)"
+
+
+def set_compute_capability(device: int, major: int, minor: int) -> None:
+    library().simulator_set_compute_capability(device, major, minor)
+
+
+def context_depth() -> int:
+    """How many contexts this thread has on its stack."""
+    return int(library().simulator_context_depth())
+
+
+def _report() -> Any:
+    return json.loads(library().simulator_report())

@@ -1,0 +1,122 @@
+// A PTX interpreter, as large as Halide's output needs. Whatever it does not know, it refuses.
+#pragma once
+
+#include <array>
+#include <cfenv>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "status.h"
+
+namespace simulator::ptx {
+
+// A thread's registers, parameters and local arrays are 64-bit slots of one frame.
+enum ReservedSlot : uint32_t {
+  kZero,
+  kFrameAddress,
+  kSharedAddress,
+  kThreadIndex,
+  kBlockIndex = kThreadIndex + 3,
+  kBlockSize = kBlockIndex + 3,
+  kGridSize = kBlockSize + 3,
+  kReservedSlots = kGridSize + 3,
+};
+
+// Its value is frame[slot] + constant, which covers registers, literals, addresses and labels.
+struct Operand {
+  uint32_t slot = kZero;
+  uint64_t constant = 0;
+};
+
+enum class Space { kGeneric, kGlobal, kShared, kLocal, kConstant };
+enum class Access { kLoad, kStore, kAtomic };
+
+struct Thread;
+struct Instruction;
+using Handler = void (*)(Thread&, const Instruction&);
+
+struct Instruction {
+  Handler run = nullptr;
+  std::vector<Operand> operands;  // Destinations first; vectors are flattened.
+  Operand guard{kZero, 1};
+  bool guard_negated = false;
+  bool flush_subnormals = false;
+  bool saturate = false;
+  bool carry_in = false;
+  bool carry_out = false;
+  int rounding = FE_TONEAREST;
+  Space space = Space::kGeneric;
+};
+
+struct Parameter {
+  uint32_t slot;
+  size_t bytes;
+};
+
+struct Function {
+  std::string name;
+  std::vector<Parameter> parameters;
+  uint32_t result = kZero;
+  uint32_t return_address = kZero;  // PTX from Halide has no recursion, so one slot is enough.
+  size_t entry = 0;
+  bool has_barrier = false;
+};
+
+struct Module {
+  std::vector<Instruction> code;
+  std::map<std::string, Function, std::less<>> functions;
+  std::deque<std::vector<uint8_t>> constants;
+  uint32_t frame_slots = kReservedSlots;
+};
+
+struct Range {
+  uint64_t begin = 0;
+  uint64_t bytes = 0;
+
+  bool holds(uint64_t address, uint64_t size) const {
+    return size <= bytes && address - begin <= bytes - size;
+  }
+};
+
+struct Launch {
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  std::vector<uint64_t> arguments;
+};
+
+// The widest accesses to global memory that a launch made, in bytes.
+struct Traffic {
+  size_t widest_load = 0;
+  size_t widest_store = 0;
+};
+
+class Memory;
+
+struct Thread {
+  enum class State { kRunning, kAtBarrier, kExited };
+
+  // Checks the access, and returns where it lands in the host's memory.
+  void* locate(Space space, uint64_t address, size_t bytes, Access access) const;
+
+  uint64_t* frame;
+  Memory* memory;
+  size_t next = 0;
+  State state = State::kRunning;
+  bool carry = false;
+};
+
+Module parse(std::string_view text);
+
+// Sets the handler and flags of an instruction whose operands are already in place.
+void decode(std::string_view mnemonic, size_t destinations, Instruction& instruction);
+
+// Runs a kernel to its end. It may touch no global memory outside `allocations`.
+Traffic execute(const Module& module, const Function& kernel, const Launch& launch,
+                std::vector<Range> allocations);
+
+}  // namespace simulator::ptx

@@ -1,0 +1,122 @@
+#include "session.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <sstream>
+#include <string_view>
+#include <utility>
+
+namespace simulator {
+namespace {
+
+thread_local char reason[512];
+
+Sabotage sabotage_named(std::string_view name) {
+  if (name.empty()) return Sabotage::kNone;
+  if (name == "null_stream") return Sabotage::kNullStream;
+  if (name == "own_context") return Sabotage::kOwnContext;
+  if (name == "dropped_offset") return Sabotage::kDroppedOffset;
+  std::fprintf(stderr, "simulator: unknown sabotage %s\n", name.data());
+  std::abort();
+}
+
+void write_list(std::ostream& json, const auto& items, auto write_item) {
+  const char* separator = "";
+  json << '[';
+  for (const auto& item : items) json << std::exchange(separator, ","), write_item(item);
+  json << ']';
+}
+
+void write_launch(std::ostream& json, const LaunchRecord& record) {
+  const auto write_numbers = [&](const char* key, const auto& numbers) {
+    json << ",\"" << key << "\":";
+    write_list(json, numbers, [&](auto number) { json << number; });
+  };
+  json << std::boolalpha << "{\"kernel\":\"" << record.kernel << '"'
+       << ",\"device\":" << record.context->device
+       << ",\"in_primary_context\":" << record.context->primary
+       << ",\"stream\":" << reinterpret_cast<uint64_t>(record.stream)
+       << ",\"thread\":" << record.thread << ",\"widest_load\":" << record.traffic.widest_load
+       << ",\"widest_store\":" << record.traffic.widest_store;
+  write_numbers("grid", record.launch.grid);
+  write_numbers("block", record.launch.block);
+  write_numbers("arguments", record.launch.arguments);
+  json << '}';
+}
+
+}  // namespace
+
+Session::Session() {
+  const char* name = std::getenv("HALIDE_TORCH_SABOTAGE");
+  sabotage = sabotage_named(name ? name : "");
+}
+
+Session& session() {
+  static Session* const instance = new Session;  // Torch calls in until the process ends.
+  return *instance;
+}
+
+Status serve(const char* call, const std::function<void(Machine&)>& body) {
+  Session& state = session();
+  const std::lock_guard lock(state.mutex);
+  ++state.calls[call];
+  try {
+    if (state.failure && state.failure->call == call && state.failure->calls_to_spare-- == 0) {
+      throw Error(std::exchange(state.failure, std::nullopt)->status, "injected failure");
+    }
+    body(state.machine);
+    return kSuccess;
+  } catch (const Error& error) {
+    std::snprintf(reason, sizeof reason, "%s (simulated %s)", error.what(), call);
+    // The driver has no way to return a reason, and these ones are hard to guess.
+    if (error.status == kInvalidPtx) std::fprintf(stderr, "simulator: %s\n", error.what());
+    return error.status;
+  }
+}
+
+const char* last_reason() { return reason; }
+
+// For control.py.
+
+SIMULATOR_EXPORT const char* simulator_last_reason() { return reason; }
+
+SIMULATOR_EXPORT int simulator_context_depth() { return this_thread().contexts.size(); }
+
+SIMULATOR_EXPORT void simulator_set_compute_capability(int device, int major, int minor) {
+  const std::lock_guard lock(session().mutex);
+  session().machine.compute_capability.at(device) = {major, minor};
+}
+
+SIMULATOR_EXPORT void simulator_plan_failure(const char* call, int calls_to_spare, Status status) {
+  const std::lock_guard lock(session().mutex);
+  session().failure = {call, calls_to_spare, status};
+}
+
+// Returns whether a planned failure was still to come.
+SIMULATOR_EXPORT bool simulator_cancel_failure() {
+  const std::lock_guard lock(session().mutex);
+  return std::exchange(session().failure, std::nullopt).has_value();
+}
+
+SIMULATOR_EXPORT void simulator_set_recording(bool recording) {
+  const std::lock_guard lock(session().mutex);
+  session().recording = recording;
+  if (recording) session().launches.clear();
+}
+
+// JSON: how often each entry point was ever called, and the launches of the latest recording.
+SIMULATOR_EXPORT const char* simulator_report() {
+  const std::lock_guard lock(session().mutex);
+  std::ostringstream json;
+  json << "{\"calls\":";
+  write_list(json, session().calls, [&](const auto& entry) {
+    json << "[\"" << entry.first << "\"," << entry.second << ']';
+  });
+  json << ",\"launches\":";
+  write_list(json, session().launches, [&](const auto& record) { write_launch(json, *record); });
+  json << '}';
+  static thread_local std::string text;
+  return (text = json.str()).c_str();
+}
+
+}  // namespace simulator

@@ -1,0 +1,55 @@
+// The one machine of this process, and the means by which tests watch and disturb it.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "machine.h"
+
+namespace simulator {
+
+struct LaunchRecord {
+  std::string kernel;
+  const Context* context;
+  const Stream* stream;  // The handle as given, so null for the null stream.
+  long thread;
+  ptx::Launch launch;
+  ptx::Traffic traffic;  // Empty until the kernel has run.
+};
+
+// Ways to make a sound handoff behave as a broken one, to show that the tests notice.
+enum class Sabotage { kNone, kNullStream, kOwnContext, kDroppedOffset };
+
+struct PlannedFailure {
+  std::string call;
+  int calls_to_spare;
+  Status status;
+};
+
+struct Session {
+  Session();
+
+  std::mutex mutex;
+  Machine machine;
+  Sabotage sabotage = Sabotage::kNone;
+  std::optional<PlannedFailure> failure;
+  std::map<std::string, long> calls;
+  bool recording = false;
+  std::vector<std::shared_ptr<LaunchRecord>> launches;
+};
+
+Session& session();
+
+// The body of every entry point: takes the lock, counts the call, and turns an Error to a status.
+Status serve(const char* call, const std::function<void(Machine&)>& body);
+
+// Why this thread's last failed call failed.
+const char* last_reason();
+
+}  // namespace simulator
+
+#define SIMULATOR_EXPORT extern "C" __attribute__((visibility("default")))
