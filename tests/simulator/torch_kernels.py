@@ -2,7 +2,7 @@
 
 Simulated device memory is host memory, so the CPU kernel can work on it in place. Like a real
 kernel it is ordered after the current stream and no other, so work on a wrong stream stays unseen.
-Only aten's operators are replaced.
+Only aten's operators are replaced. They wait for the stream, so they cannot be captured in a graph.
 """
 
 import warnings
@@ -19,7 +19,7 @@ KEPT = {
     *("record_stream", "is_pinned", "_pin_memory"),
 }
 # These have no CUDA entry of their own, and reach a kernel or cuDNN without the dispatcher.
-ALSO_REPLACED = ["aten::convolution", "aten::convolution_backward"]
+ALSO_REPLACED = {"aten::convolution", "aten::convolution_backward"}
 
 
 @cache
@@ -29,7 +29,9 @@ def install() -> torch.library.Library:
     real_copy = torch.library.get_kernel("aten::copy_", "CUDA")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA") + ALSO_REPLACED:
+        for name in ALSO_REPLACED.union(
+            torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
+        ):
             namespace, _, qualified = name.partition("::")
             base, _, overload = qualified.partition(".")
             if namespace != "aten" or base in KEPT:

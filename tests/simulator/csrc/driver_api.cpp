@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "session.h"
+#include "harness.h"
 
 namespace simulator {
 namespace {
@@ -38,7 +38,7 @@ std::vector<uint64_t> copy_arguments(const ptx::Function& kernel, void** given, 
   for (size_t i = 0; i < arguments.size(); ++i) {
     std::memcpy(&arguments[i], given[i], kernel.parameters[i].bytes);
     // Torch aligns every storage, so rounding down takes a small offset away.
-    if (session().sabotage == Sabotage::kDroppedOffset &&
+    if (harness().sabotage == Sabotage::kDroppedOffset &&
         machine.is_device_memory(reinterpret_cast<void*>(arguments[i]))) {
       arguments[i] -= arguments[i] % kTorchBlockAlignment;
     }
@@ -69,7 +69,7 @@ SIMULATOR_EXPORT Status cuDeviceGetAttribute(int* value, int attribute, int devi
 
 SIMULATOR_EXPORT Status cuDevicePrimaryCtxRetain(Context** context, int device) {
   return serve(__func__, [&](Machine& machine) {
-    *context = session().sabotage == Sabotage::kOwnContext ? &machine.create_context(device)
+    *context = harness().sabotage == Sabotage::kOwnContext ? &machine.create_context(device)
                                                            : &machine.primary_context(device);
   });
 }
@@ -127,7 +127,7 @@ SIMULATOR_EXPORT Status cuLaunchKernel(void* handle, unsigned grid_x, unsigned g
                                        Stream* given_stream, void** arguments, void**) {
   return serve(__func__, [&](Machine& machine) {
     const LoadedKernel kernel = *static_cast<LoadedKernel*>(handle);
-    if (session().sabotage == Sabotage::kNullStream) given_stream = nullptr;
+    if (harness().sabotage == Sabotage::kNullStream) given_stream = nullptr;
     Context& context = machine.current_context();
     Stream& stream = machine.stream(given_stream, context);
     if (kernel.module->context != &context || stream.context != &context) {
@@ -141,7 +141,7 @@ SIMULATOR_EXPORT Status cuLaunchKernel(void* handle, unsigned grid_x, unsigned g
 
     const auto record = std::make_shared<LaunchRecord>(
         LaunchRecord{kernel.function->name, &context, given_stream, gettid(), launch, {}});
-    if (session().recording) session().launches.push_back(record);
+    if (harness().recording) harness().launches.push_back(record);
     stream.enqueue([&machine, kernel, record] {
       try {
         record->traffic = ptx::execute(kernel.module->program, *kernel.function, record->launch,

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "session.h"
+#include "harness.h"
 
 namespace simulator {
 namespace {
@@ -77,12 +77,6 @@ void wait_for(Machine& machine, const Event& event) {
 
 }  // namespace
 
-// Defines an entry point. Its body sees the machine, and throws an Error to fail.
-#define RUNTIME_CALL(name, parameters, ...)                                               \
-  SIMULATOR_EXPORT Status name parameters {                                               \
-    return serve_runtime(#name, [&]([[maybe_unused]] Machine& machine) { __VA_ARGS__; }); \
-  }
-
 // Errors.
 
 SIMULATOR_EXPORT Status cudaPeekAtLastError() { return this_thread().last_status; }
@@ -92,133 +86,238 @@ SIMULATOR_EXPORT Status cudaGetLastError() {
 SIMULATOR_EXPORT const char* cudaGetErrorName(Status status) { return name_of(status); }
 SIMULATOR_EXPORT const char* cudaGetErrorString(Status) { return last_reason(); }
 
-RUNTIME_CALL(cudaLaunchKernel, (), {
-  throw Error(kNotSupported, "torch's own kernels cannot run; see install_torch_kernels");
-})
+SIMULATOR_EXPORT Status cudaLaunchKernel() {
+  return serve_runtime(__func__, [&](Machine&) {
+    throw Error(kNotSupported, "torch's own kernels cannot run; see install_torch_kernels");
+  });
+}
 
 // Devices.
 
-RUNTIME_CALL(cudaDriverGetVersion, (int* version), { *version = kVersion; })
-RUNTIME_CALL(cudaRuntimeGetVersion, (int* version), { *version = kVersion; })
-RUNTIME_CALL(cudaGetDeviceCount, (int* count), { *count = kDeviceCount; })
-RUNTIME_CALL(cudaDeviceCanAccessPeer, (int* can, int, int), { *can = 0; })
-RUNTIME_CALL(cudaDeviceSynchronize, (), { machine.synchronize(machine.bind_context()); })
+SIMULATOR_EXPORT Status cudaDriverGetVersion(int* version) {
+  return serve_runtime(__func__, [&](Machine&) { *version = kVersion; });
+}
 
-RUNTIME_CALL(cudaGetDevice, (int* device),
-             { *device = this_thread().contexts.empty() ? 0 : machine.current_context().device; })
+SIMULATOR_EXPORT Status cudaRuntimeGetVersion(int* version) {
+  return serve_runtime(__func__, [&](Machine&) { *version = kVersion; });
+}
 
-RUNTIME_CALL(cudaSetDevice, (int device), {
-  machine.bind_context();
-  this_thread().contexts.back() = &machine.primary_context(device);
-})
+SIMULATOR_EXPORT Status cudaGetDeviceCount(int* count) {
+  return serve_runtime(__func__, [&](Machine&) { *count = kDeviceCount; });
+}
 
-RUNTIME_CALL(cudaGetDeviceProperties, (char* properties, int device),
-             { describe(machine, device, properties, kPropertiesBytes13, kProcessorsOffset13); })
+SIMULATOR_EXPORT Status cudaDeviceCanAccessPeer(int* can, int, int) {
+  return serve_runtime(__func__, [&](Machine&) { *can = 0; });
+}
 
-RUNTIME_CALL(cudaGetDeviceProperties_v2, (char* properties, int device),
-             { describe(machine, device, properties, kPropertiesBytes12, kProcessorsOffset12); })
+SIMULATOR_EXPORT Status cudaDeviceSynchronize() {
+  return serve_runtime(__func__,
+                       [&](Machine& machine) { machine.synchronize(machine.bind_context()); });
+}
 
-RUNTIME_CALL(cudaGetDriverEntryPointByVersion,
-             (const char* name, void** function, unsigned, uint64_t, int* missing), {
-               *function = dlsym(RTLD_DEFAULT, name);
-               if (missing) *missing = !*function;
-             })
+SIMULATOR_EXPORT Status cudaGetDevice(int* device) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    *device = this_thread().contexts.empty() ? 0 : machine.current_context().device;
+  });
+}
+
+SIMULATOR_EXPORT Status cudaSetDevice(int device) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    machine.bind_context();
+    this_thread().contexts.back() = &machine.primary_context(device);
+  });
+}
+
+SIMULATOR_EXPORT Status cudaGetDeviceProperties(char* properties, int device) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    describe(machine, device, properties, kPropertiesBytes13, kProcessorsOffset13);
+  });
+}
+
+SIMULATOR_EXPORT Status cudaGetDeviceProperties_v2(char* properties, int device) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    describe(machine, device, properties, kPropertiesBytes12, kProcessorsOffset12);
+  });
+}
+
+SIMULATOR_EXPORT Status cudaGetDriverEntryPointByVersion(const char* name, void** function,
+                                                         unsigned, uint64_t, int* missing) {
+  return serve_runtime(__func__, [&](Machine&) {
+    *function = dlsym(RTLD_DEFAULT, name);
+    if (missing) *missing = !*function;
+  });
+}
 
 // Memory.
 
-RUNTIME_CALL(cudaMalloc, (void** address, size_t bytes),
-             { *address = machine.allocate(machine.bind_context(), bytes); })
+SIMULATOR_EXPORT Status cudaMalloc(void** address, size_t bytes) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    *address = machine.allocate(machine.bind_context(), bytes);
+  });
+}
 
-RUNTIME_CALL(cudaFree, (void* address), { machine.release(address); })
-RUNTIME_CALL(cudaHostAlloc, (void** address, size_t bytes, unsigned), { *address = malloc(bytes); })
-RUNTIME_CALL(cudaFreeHost, (void* address), { free(address); })
+SIMULATOR_EXPORT Status cudaFree(void* address) {
+  return serve_runtime(__func__, [&](Machine& machine) { machine.release(address); });
+}
 
-RUNTIME_CALL(cudaMemGetInfo, (size_t* available, size_t* total), {
-  *available = kDeviceBytes - machine.bind_context().allocated_bytes;
-  *total = kDeviceBytes;
-})
+SIMULATOR_EXPORT Status cudaHostAlloc(void** address, size_t bytes, unsigned) {
+  return serve_runtime(__func__, [&](Machine&) { *address = malloc(bytes); });
+}
 
-RUNTIME_CALL(cudaMemcpyAsync, (void* target, const void* source, size_t bytes, int, Stream* stream),
-             { copy(machine, target, source, bytes, resolve(machine, stream)); })
+SIMULATOR_EXPORT Status cudaFreeHost(void* address) {
+  return serve_runtime(__func__, [&](Machine&) { free(address); });
+}
 
-RUNTIME_CALL(cudaMemsetAsync, (void* target, int byte, size_t bytes, Stream* stream),
-             { resolve(machine, stream).enqueue([=] { std::memset(target, byte, bytes); }); })
+SIMULATOR_EXPORT Status cudaMemGetInfo(size_t* available, size_t* total) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    *available = kDeviceBytes - machine.bind_context().allocated_bytes;
+    *total = kDeviceBytes;
+  });
+}
+
+SIMULATOR_EXPORT Status cudaMemcpyAsync(void* target, const void* source, size_t bytes, int,
+                                        Stream* stream) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    copy(machine, target, source, bytes, resolve(machine, stream));
+  });
+}
+
+SIMULATOR_EXPORT Status cudaMemsetAsync(void* target, int byte, size_t bytes, Stream* stream) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    resolve(machine, stream).enqueue([=] { std::memset(target, byte, bytes); });
+  });
+}
 
 // Streams. Torch makes only non-blocking ones, so none waits for the null stream by itself.
 // A query counts as waiting, or polling would never end.
 
-RUNTIME_CALL(cudaDeviceGetStreamPriorityRange, (int* least, int* greatest), {
-  *least = 0;
-  *greatest = -5;
-})
+SIMULATOR_EXPORT Status cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  return serve_runtime(__func__, [&](Machine&) {
+    *least = 0;
+    *greatest = -5;
+  });
+}
 
-RUNTIME_CALL(cudaStreamCreateWithPriority, (Stream * *stream, unsigned, int), {
-  Context& context = machine.bind_context();
-  *stream = &context.streams.emplace_back(&context);
-})
+SIMULATOR_EXPORT Status cudaStreamCreateWithPriority(Stream** stream, unsigned, int) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    Context& context = machine.bind_context();
+    *stream = &context.streams.emplace_back(&context);
+  });
+}
 
-RUNTIME_CALL(cudaStreamSynchronize, (Stream * stream),
-             { machine.synchronize(resolve(machine, stream)); })
-RUNTIME_CALL(cudaStreamQuery, (Stream * stream), { machine.synchronize(resolve(machine, stream)); })
+SIMULATOR_EXPORT Status cudaStreamSynchronize(Stream* stream) {
+  return serve_runtime(__func__,
+                       [&](Machine& machine) { machine.synchronize(resolve(machine, stream)); });
+}
 
-RUNTIME_CALL(cudaStreamWaitEvent, (Stream * handle, Event* event, unsigned), {
-  Stream& stream = resolve(machine, handle);
-  if (event->capture) {
-    stream.capture = event->capture;  // This is how a stream joins a capture.
-  } else if (event->stream) {
-    stream.enqueue([awaited = *event] { awaited.stream->run_until(awaited.position); });
-  }
-})
+SIMULATOR_EXPORT Status cudaStreamQuery(Stream* stream) {
+  return serve_runtime(__func__,
+                       [&](Machine& machine) { machine.synchronize(resolve(machine, stream)); });
+}
+
+SIMULATOR_EXPORT Status cudaStreamWaitEvent(Stream* handle, Event* event, unsigned) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    Stream& stream = resolve(machine, handle);
+    if (event->capture) {
+      stream.capture = event->capture;  // This is how a stream joins a capture.
+    } else if (event->stream) {
+      stream.enqueue([awaited = *event] { awaited.stream->run_until(awaited.position); });
+    }
+  });
+}
 
 // Events.
 
-RUNTIME_CALL(cudaEventCreateWithFlags, (Event * *event, unsigned), { *event = new Event; })
-RUNTIME_CALL(cudaEventDestroy, (Event * event), { delete event; })
-RUNTIME_CALL(cudaEventSynchronize, (Event * event), { wait_for(machine, *event); })
-RUNTIME_CALL(cudaEventQuery, (Event * event), { wait_for(machine, *event); })
+SIMULATOR_EXPORT Status cudaEventCreateWithFlags(Event** event, unsigned) {
+  return serve_runtime(__func__, [&](Machine&) { *event = new Event; });
+}
 
-RUNTIME_CALL(cudaEventRecord, (Event * event, Stream* stream),
-             { record(*event, resolve(machine, stream)); })
+SIMULATOR_EXPORT Status cudaEventDestroy(Event* event) {
+  return serve_runtime(__func__, [&](Machine&) { delete event; });
+}
 
-RUNTIME_CALL(cudaEventRecordWithFlags, (Event * event, Stream* stream, unsigned),
-             { record(*event, resolve(machine, stream)); })
+SIMULATOR_EXPORT Status cudaEventSynchronize(Event* event) {
+  return serve_runtime(__func__, [&](Machine& machine) { wait_for(machine, *event); });
+}
 
-RUNTIME_CALL(cudaEventElapsedTime, (),
-             { throw Error(kNotSupported, "the simulator says nothing about time"); })
+SIMULATOR_EXPORT Status cudaEventQuery(Event* event) {
+  return serve_runtime(__func__, [&](Machine& machine) { wait_for(machine, *event); });
+}
+
+SIMULATOR_EXPORT Status cudaEventRecord(Event* event, Stream* stream) {
+  return serve_runtime(__func__,
+                       [&](Machine& machine) { record(*event, resolve(machine, stream)); });
+}
+
+SIMULATOR_EXPORT Status cudaEventRecordWithFlags(Event* event, Stream* stream, unsigned) {
+  return serve_runtime(__func__,
+                       [&](Machine& machine) { record(*event, resolve(machine, stream)); });
+}
+
+SIMULATOR_EXPORT Status cudaEventElapsedTime() {
+  return serve_runtime(__func__, [&](Machine&) {
+    throw Error(kNotSupported, "the simulator says nothing about time");
+  });
+}
 
 // Graphs.
 
-RUNTIME_CALL(cudaThreadExchangeStreamCaptureMode, (int* mode),
-             { std::swap(*mode, this_thread().capture_mode); })
+SIMULATOR_EXPORT Status cudaThreadExchangeStreamCaptureMode(int* mode) {
+  return serve_runtime(__func__, [&](Machine&) { std::swap(*mode, this_thread().capture_mode); });
+}
 
-RUNTIME_CALL(cudaStreamBeginCapture, (Stream * stream, int),
-             { machine.begin_capture(resolve(machine, stream)); })
+SIMULATOR_EXPORT Status cudaStreamBeginCapture(Stream* stream, int) {
+  return serve_runtime(__func__,
+                       [&](Machine& machine) { machine.begin_capture(resolve(machine, stream)); });
+}
 
-RUNTIME_CALL(cudaStreamEndCapture, (Stream * stream, Graph** graph), {
-  *graph = nullptr;
-  *graph = machine.end_capture(resolve(machine, stream));
-})
+SIMULATOR_EXPORT Status cudaStreamEndCapture(Stream* stream, Graph** graph) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    *graph = nullptr;
+    *graph = machine.end_capture(resolve(machine, stream));
+  });
+}
 
-RUNTIME_CALL(cudaStreamIsCapturing, (Stream * stream, int* status),
-             { describe_capture(resolve(machine, stream), status, nullptr, nullptr); })
+SIMULATOR_EXPORT Status cudaStreamIsCapturing(Stream* stream, int* status) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    describe_capture(resolve(machine, stream), status, nullptr, nullptr);
+  });
+}
 
-RUNTIME_CALL(cudaStreamGetCaptureInfo, (Stream * stream, int* status, uint64_t* id, Graph** graph),
-             { describe_capture(resolve(machine, stream), status, id, graph); })
+SIMULATOR_EXPORT Status cudaStreamGetCaptureInfo(Stream* stream, int* status, uint64_t* id,
+                                                 Graph** graph) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    describe_capture(resolve(machine, stream), status, id, graph);
+  });
+}
 
-RUNTIME_CALL(cudaStreamGetCaptureInfo_v2,
-             (Stream * stream, int* status, uint64_t* id, Graph** graph),
-             { describe_capture(resolve(machine, stream), status, id, graph); })
+SIMULATOR_EXPORT Status cudaStreamGetCaptureInfo_v2(Stream* stream, int* status, uint64_t* id,
+                                                    Graph** graph) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    describe_capture(resolve(machine, stream), status, id, graph);
+  });
+}
 
-RUNTIME_CALL(cudaGraphInstantiateWithFlags, (Graph * *executable, Graph* graph, uint64_t),
-             { *executable = new Graph(*graph); })
+SIMULATOR_EXPORT Status cudaGraphInstantiateWithFlags(Graph** executable, Graph* graph, uint64_t) {
+  return serve_runtime(__func__, [&](Machine&) { *executable = new Graph(*graph); });
+}
 
-RUNTIME_CALL(cudaGraphGetNodes, (Graph * graph, void**, size_t* count),
-             { *count = graph->nodes.size(); })
-RUNTIME_CALL(cudaGraphDestroy, (Graph * graph), { delete graph; })
-RUNTIME_CALL(cudaGraphExecDestroy, (Graph * executable), { delete executable; })
+SIMULATOR_EXPORT Status cudaGraphGetNodes(Graph* graph, void**, size_t* count) {
+  return serve_runtime(__func__, [&](Machine&) { *count = graph->nodes.size(); });
+}
 
-RUNTIME_CALL(cudaGraphLaunch, (Graph * executable, Stream* stream), {
-  for (const Work& node : executable->nodes) resolve(machine, stream).enqueue(node);
-})
+SIMULATOR_EXPORT Status cudaGraphDestroy(Graph* graph) {
+  return serve_runtime(__func__, [&](Machine&) { delete graph; });
+}
+
+SIMULATOR_EXPORT Status cudaGraphExecDestroy(Graph* executable) {
+  return serve_runtime(__func__, [&](Machine&) { delete executable; });
+}
+
+SIMULATOR_EXPORT Status cudaGraphLaunch(Graph* executable, Stream* stream) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    for (const Work& node : executable->nodes) resolve(machine, stream).enqueue(node);
+  });
+}
 
 }  // namespace simulator

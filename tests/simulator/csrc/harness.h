@@ -30,8 +30,8 @@ struct PlannedFailure {
   Status status;
 };
 
-struct Session {
-  Session();
+struct Harness {
+  Harness();
 
   std::mutex mutex;
   Machine machine;
@@ -42,7 +42,7 @@ struct Session {
   std::vector<std::shared_ptr<LaunchRecord>> launches;
 };
 
-Session& session();
+Harness& harness();
 
 // The body of every entry point: takes the lock, counts the call, and turns an Error to a status.
 Status serve(const char* call, const std::function<void(Machine&)>& body);

@@ -1,4 +1,4 @@
-#include "session.h"
+#include "harness.h"
 
 #include <cstdio>
 #include <cstdlib>
@@ -46,18 +46,18 @@ void write_launch(std::ostream& json, const LaunchRecord& record) {
 
 }  // namespace
 
-Session::Session() {
+Harness::Harness() {
   const char* name = std::getenv("HALIDE_TORCH_SABOTAGE");
   sabotage = sabotage_named(name ? name : "");
 }
 
-Session& session() {
-  static Session* const instance = new Session;  // Torch calls in until the process ends.
+Harness& harness() {
+  static Harness* const instance = new Harness;  // Torch calls in until the process ends.
   return *instance;
 }
 
 Status serve(const char* call, const std::function<void(Machine&)>& body) {
-  Session& state = session();
+  Harness& state = harness();
   const std::lock_guard lock(state.mutex);
   ++state.calls[call];
   try {
@@ -83,37 +83,37 @@ SIMULATOR_EXPORT const char* simulator_last_reason() { return reason; }
 SIMULATOR_EXPORT int simulator_context_depth() { return this_thread().contexts.size(); }
 
 SIMULATOR_EXPORT void simulator_set_compute_capability(int device, int major, int minor) {
-  const std::lock_guard lock(session().mutex);
-  session().machine.compute_capability.at(device) = {major, minor};
+  const std::lock_guard lock(harness().mutex);
+  harness().machine.compute_capability.at(device) = {major, minor};
 }
 
 SIMULATOR_EXPORT void simulator_plan_failure(const char* call, int calls_to_spare, Status status) {
-  const std::lock_guard lock(session().mutex);
-  session().failure = {call, calls_to_spare, status};
+  const std::lock_guard lock(harness().mutex);
+  harness().failure = {call, calls_to_spare, status};
 }
 
 // Returns whether a planned failure was still to come.
 SIMULATOR_EXPORT bool simulator_cancel_failure() {
-  const std::lock_guard lock(session().mutex);
-  return std::exchange(session().failure, std::nullopt).has_value();
+  const std::lock_guard lock(harness().mutex);
+  return std::exchange(harness().failure, std::nullopt).has_value();
 }
 
 SIMULATOR_EXPORT void simulator_set_recording(bool recording) {
-  const std::lock_guard lock(session().mutex);
-  session().recording = recording;
-  if (recording) session().launches.clear();
+  const std::lock_guard lock(harness().mutex);
+  harness().recording = recording;
+  if (recording) harness().launches.clear();
 }
 
 // JSON: how often each entry point was ever called, and the launches of the latest recording.
 SIMULATOR_EXPORT const char* simulator_report() {
-  const std::lock_guard lock(session().mutex);
+  const std::lock_guard lock(harness().mutex);
   std::ostringstream json;
   json << "{\"calls\":";
-  write_list(json, session().calls, [&](const auto& entry) {
+  write_list(json, harness().calls, [&](const auto& entry) {
     json << "[\"" << entry.first << "\"," << entry.second << ']';
   });
   json << ",\"launches\":";
-  write_list(json, session().launches, [&](const auto& record) { write_launch(json, *record); });
+  write_list(json, harness().launches, [&](const auto& record) { write_launch(json, *record); });
   json << '}';
   static thread_local std::string text;
   return (text = json.str()).c_str();
