@@ -17,10 +17,10 @@ COMPILE = [
 ]
 
 
-def driver(*, name: str = DRIVER_NAME, without: str | None = None) -> Path:
-    """The library to preload. Under another name, or without a symbol, it is a broken driver."""
+def driver(*, without: str | None = None) -> Path:
+    """The library to preload. Without one of its symbols, it stands for an old driver."""
     folder = CACHE / _fingerprint()
-    library = folder / (f"without-{without}" if without else "complete") / name
+    library = folder / (f"without-{without}" if without else "complete") / DRIVER_NAME
     if library.exists():
         return library
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -29,18 +29,19 @@ def driver(*, name: str = DRIVER_NAME, without: str | None = None) -> Path:
         # Only the entry points: a preloaded library would also replace torch's std:: instances.
         script.write(f"{{ global: cu*; simulator_*; local: {without or '_Z*'}; *; }};")
         script.flush()
-        flags = [f"-Wl,-soname,{name}", f"-Wl,--version-script={script.name}", "-ldl"]
+        flags = [f"-Wl,-soname,{DRIVER_NAME}", f"-Wl,--version-script={script.name}", "-ldl"]
         return _produce(library, ["g++", "-shared", *map(str, objects), *flags])
 
 
-def preloading(library: Path) -> dict[str, str]:
+def preloading(library: Path | None) -> dict[str, str]:
     """This process's environment, with `library` in place of any other simulated driver."""
     preloaded = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
     others = [path for path in preloaded if not Path(path).is_relative_to(CACHE)]
+    ours = [str(library)] if library else []
     return {
         **os.environ,
-        "LD_PRELOAD": ":".join([*others, str(library)]),  # A sanitizer has to come first.
-        "HALIDE_TORCH_SIMULATOR": "1",
+        "LD_PRELOAD": ":".join(others + ours),  # A sanitizer has to come first.
+        "HALIDE_TORCH_SIMULATOR": "1" if library else "",
     }
 
 
