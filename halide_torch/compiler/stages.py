@@ -1,0 +1,123 @@
+"""Reads the structure of a pipeline. The binding exposes expressions only as text."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import halide as hl
+
+_NAME = r"[\w$.]+"
+
+
+@dataclass(frozen=True)
+class Call:
+    callee: str
+    arguments: tuple[str, ...]
+    variables: tuple[frozenset[str], ...]  # The loop variables in each argument.
+
+    @property
+    def mentioned(self) -> frozenset[str]:
+        return frozenset().union(*self.variables)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A Func's pure definition, or one of its updates."""
+
+    func: Any
+    update: int | None
+    place: tuple[str, ...]  # The left-hand side.
+    text: str  # The right-hand side.
+    pure: tuple[str, ...]
+    reduced: tuple[str, ...]
+    calls: tuple[Call, ...]  # Distinct calls, those to the Func itself included.
+
+    @property
+    def handle(self) -> Any:
+        return self.func if self.update is None else self.func.update(self.update)
+
+    @property
+    def rvars(self) -> list[Any]:
+        return [] if self.update is None else list(self.func.rvars(self.update))
+
+    @property
+    def gathers(self) -> bool:
+        """Whether each point of the Func is computed on its own."""
+        return len(self.pure) == self.func.dimensions()
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether it reads the Func only where it writes."""
+        own = [call.arguments for call in self.calls if call.callee == self.func.name()]
+        return own == [self.place]
+
+
+def funcs_of(outputs: Sequence[Any]) -> list[Any]:
+    """Every Func that the outputs need, producers first."""
+    pipeline = hl.Pipeline(list(outputs))
+    funcs = []
+    for index in itertools.count():
+        try:
+            funcs.append(pipeline.get_func(index))
+        except hl.HalideError:
+            break
+    return funcs
+
+
+def stages_of(outputs: Sequence[Any]) -> dict[str, list[Stage]]:
+    """By Func name, producers first. Extern Funcs have no stages."""
+    funcs = funcs_of(outputs)
+    names = {func.name() for func in funcs}
+    return {
+        func.name(): []
+        if func.is_extern()
+        else [
+            _read(func, update, names) for update in (None, *range(func.num_update_definitions()))
+        ]
+        for func in funcs
+    }
+
+
+def _read(func: Any, update: int | None, func_names: Collection[str]) -> Stage:
+    args = tuple(var.name() for var in func.args())
+    if update is None:
+        place, values, reduced = args, func.values(), ()
+    else:
+        place = tuple(map(_text, func.update_args(update)))
+        values = func.update_values(update)
+        reduced = tuple(rvar.name() for rvar in func.rvars(update))
+    pure = tuple(arg for arg, index in zip(args, place, strict=True) if arg == index)
+    text = ", ".join(map(_text, values))
+    whole = ", ".join((*place, text))
+
+    bound = {variable: frozenset([variable]) for variable in (*pure, *reduced)}
+
+    def variables_in(expression: str) -> frozenset[str]:
+        return frozenset().union(*(bound.get(word, ()) for word in re.findall(_NAME, expression)))
+
+    for let in re.finditer(rf"let ({_NAME}) = ", whole):
+        bound[let[1]] = variables_in(next(_split(whole, let.end(), " in ")))
+    calls = {}
+    for match in re.finditer(rf"({_NAME})\(", whole):
+        if match[1] in func_names:
+            arguments = tuple(filter(None, _split(whole, match.end(), ", ")))
+            calls[Call(match[1], arguments, tuple(map(variables_in, arguments)))] = None
+    return Stage(func, update, place, text, pure, reduced, tuple(calls))
+
+
+def _text(expression: Any) -> str:
+    return repr(expression).partition(": ")[2].removesuffix(">")
+
+
+def _split(text: str, start: int, separator: str) -> Iterator[str]:
+    """The pieces from `start` to the end of the enclosing parentheses."""
+    depth = 0
+    for token in re.compile(rf"[()]|{separator}").finditer(text, start):
+        depth += {"(": 1, ")": -1}.get(token[0], 0)
+        if depth < 0 or (depth == 0 and token[0] == separator):
+            yield text[start : token.start()]
+            start = token.end()
+        if depth < 0:
+            return

@@ -1,0 +1,25 @@
+"""The variants in which each kernel is built."""
+
+import platform
+import sys
+
+# The x86 names follow torch's CPU capabilities, by which the run time chooses among them.
+FEATURES = {
+    "baseline": "",
+    "avx2": "-sse41-avx-avx2-fma-f16c",
+    "avx512": "-sse41-avx-avx2-fma-f16c-avx512-avx512_skylake",
+    "cuda": "-cuda-cuda_capability_70",
+}
+
+_ARCHITECTURE = "x86" if platform.machine().lower() in ("x86_64", "amd64") else "arm"
+_SYSTEM = {"win32": "windows", "darwin": "osx"}.get(sys.platform, "linux")
+HOST = f"{_ARCHITECTURE}-64-{_SYSTEM}"
+
+
+def all_targets(host: str = HOST) -> list[str]:
+    """Arm's baseline already includes NEON."""
+    return list(FEATURES) if host.startswith("x86") else ["baseline", "cuda"]
+
+
+def archive_suffix(host: str = HOST) -> str:
+    return ".lib" if host.endswith("windows") else ".a"

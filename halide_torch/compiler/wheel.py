@@ -1,0 +1,98 @@
+"""Packs a file's operators into a wheel whose users need neither Halide nor a compiler."""
+
+import importlib.util
+import keyword
+import re
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from wheel.wheelfile import WheelFile
+
+from .._spec import FORMAT_VERSION, OperatorSpec
+from .._version import VERSION
+from .ahead_of_time import build_library
+from .declaration import Declaration
+from .discovery import declarations_in
+from .errors import BuildError
+from .first_use import open_cache
+from .linking import SHARED_SUFFIX, template
+
+_VERSION_PATTERN = r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9]+(\.[a-z0-9]+)*)?"
+# The package's name is also its namespace in torch.ops.
+_TAKEN_NAMES = {
+    "halide",
+    "halide_torch",
+    "torch",
+    "aten",
+    "prim",
+    "prims",
+    *sys.stdlib_module_names,
+}
+
+
+def build_wheel(source: Path, name: str, version: str, folder: Path) -> Path:
+    if not re.fullmatch(r"[A-Za-z](\w*[A-Za-z0-9])?", name, re.ASCII) or keyword.iskeyword(name):
+        raise BuildError(
+            f"the name must be one that Python can import, such as my_ops; got {name!r}"
+        )
+    if name in _TAKEN_NAMES:
+        raise BuildError(f"the name {name!r} is taken by Python or torch")
+    if not re.fullmatch(_VERSION_PATTERN, version):
+        raise BuildError(f"the version must look like 1.2.0, got {version!r}")
+    declarations = _load(source)
+    specs = [declaration.spec for declaration in declarations]
+    library = build_library(declarations, open_cache())
+
+    tag = "py3-none-" + re.sub(r"[-.]", "_", sysconfig.get_platform())
+    with tempfile.TemporaryDirectory() as temporary:
+        package, info = Path(temporary, name), Path(temporary, f"{name}-{version}.dist-info")
+        package.mkdir()
+        info.mkdir()
+        library.link(package / f"kernels{SHARED_SUFFIX}")
+        (package / "py.typed").touch()
+        (package / "__init__.py").write_text(
+            template("package.py.in").substitute(
+                names=[spec.key for spec in specs],
+                signatures="\n".join(map(_typed_signature, specs)),
+                format_version=FORMAT_VERSION,
+                version=VERSION,
+            )
+        )
+        (info / "METADATA").write_text(
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+            f"Requires-Python: >=3.11\nRequires-Dist: halide-torch>={VERSION}\n"
+        )
+        (info / "WHEEL").write_text(
+            f"Wheel-Version: 1.0\nGenerator: halide-torch {VERSION}\n"
+            f"Root-Is-Purelib: false\nTag: {tag}\n"
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"{name}-{version}-{tag}.whl"
+        with WheelFile(path, "w") as archive:
+            archive.write_files(temporary)
+    return path
+
+
+def _load(source: Path) -> list[Declaration]:
+    module_spec = importlib.util.spec_from_file_location(f"_operators_{source.stem}", source)
+    if not source.is_file() or module_spec is None or module_spec.loader is None:
+        raise BuildError(f"{source} is not a Python file")
+    sys.path.insert(0, str(source.resolve().parent))  # As `python ops.py` would.
+    module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
+    module_spec.loader.exec_module(module)
+    declarations = declarations_in(module)
+    keys = [declaration.spec.key for declaration in declarations]
+    if not keys:
+        raise BuildError(f"{source} has no @ht.operator at its top level")
+    if repeated := {key for key in keys if keys.count(key) > 1}:
+        raise BuildError(f"{source} has more than one operator named {min(repeated)}")
+    return declarations
+
+
+def _typed_signature(spec: OperatorSpec) -> str:
+    parameters = ", ".join(f"{argument.name}: {argument.python_type}" for argument in spec.inputs)
+    tensors = ", ".join(["Tensor"] * len(spec.outputs))
+    returns = tensors if len(spec.outputs) == 1 else f"tuple[{tensors}]"
+    return f"    def {spec.key}({parameters}) -> {returns}: ..."
