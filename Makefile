@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+SOURCES := pyproject.toml setup.py CMakeLists.txt build_ops.py \
+	$(shell find generators halide_torch -name '*.py' -o -name '*.cpp' -o -name '*.h' -o -name '*.in')
+CXX_FILES := $(shell find halide_torch tests tools examples -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test lint benchmark matrix sanitize test-windows
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/train.py
+
+test: $(VENV)/installed-for-tests
+	$(BIN)/python -m pytest -n 2 -m "not cuda"
+	$(BIN)/python -m tests.simulator -m pytest -n 2 -m cuda
+
+lint: $(VENV)/installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+benchmark: $(VENV)/installed-for-tests
+	$(BIN)/python -m benchmarks
+
+matrix: $(VENV)/installed-for-tests
+	$(BIN)/python -m tools.matrix
+
+sanitize: $(VENV)/installed-for-tests
+	$(BIN)/python -m tools.sanitize
+
+test-windows: $(VENV)/installed-for-tests
+	$(BIN)/python -m tools.windows
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[compiler]"
+	touch $@
+
+$(VENV)/installed-for-tests: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[test]"
+	touch $@ $(VENV)/installed

@@ -1,0 +1,100 @@
+"""Derivatives of any order and mode, at the dispatcher's Autograd key.
+
+torch.library.register_autograd has no forward mode, and drops tangents without an error. A
+built-in operator records itself one transform level at a time, and so does this.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from . import torch_internals as internals
+
+
+class Rules(Protocol):
+    """The derivatives of one call."""
+
+    def needed(self, wanted: Sequence[bool]) -> Sequence[bool]:
+        """Which tensors the wanted gradients depend on."""
+
+    def vjp(
+        self, saved: Sequence[Any], upstream: Sequence[Any], wanted: Sequence[bool]
+    ) -> list[Any]:
+        """A gradient or None for each tensor. Unsaved tensors and zero gradients come as None."""
+
+    def jvp(self, tensors: Sequence[Tensor], tangents: Sequence[Any]) -> list[Any]:
+        """A tangent or None for each output."""
+
+
+@dataclass(slots=True)
+class Call:
+    rules: Rules
+    compute: Any  # Takes the tensors, and returns a tensor or a tuple of them.
+    grad_enabled: bool
+    forward_grad_enabled: bool
+
+
+def needs_recording(tensors: Sequence[Tensor]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return True
+    return internals.forward_grad_enabled() and any(
+        not internals.is_plain(tensor) or internals.unpack_dual(tensor)[1] is not None
+        for tensor in tensors
+        if tensor.layout == torch.strided  # The kernel refuses the others.
+    )
+
+
+def save(ctx: Any, rules: Rules, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> None:
+    ctx.rules = rules
+    ctx.set_materialize_grads(False)
+    needed = rules.needed(wanted)
+    ctx.save_for_backward(*[t if keep else None for t, keep in zip(tensors, needed, strict=True)])
+    ctx.save_for_forward(*tensors)
+
+
+def push_forward(ctx: Any, tangents: Sequence[Any]) -> Any:
+    # With forward grad on, an outer jvp sees how this tangent depends on the inputs.
+    with internals.set_forward_grad_enabled(True):
+        primals = [internals.unpack_dual(tensor)[0] for tensor in ctx.saved_tensors]
+        results = ctx.rules.jvp(primals, tangents)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+class _Node(internals.SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: Tensor) -> Any:
+        save(ctx, call.rules, tensors, ctx.needs_input_grad[1:])
+        if not internals.transforms_active():
+            return call.compute(tensors)
+        # apply() turned both modes off, but the transforms further out record with them.
+        with (
+            torch.set_grad_enabled(call.grad_enabled),
+            internals.set_forward_grad_enabled(call.forward_grad_enabled),
+        ):
+            return call.compute(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        return None, *ctx.rules.vjp(ctx.saved_tensors, upstream, ctx.needs_input_grad[1:])
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+        return push_forward(ctx, tangents)
+
+
+def node_type(name: str) -> Any:
+    """Its name shows in `grad_fn`, in anomaly reports and in the profiler."""
+    return type(name, (_Node,), {})
+
+
+def record(node: Any, rules: Rules, compute: Any, tensors: Sequence[Tensor]) -> Any:
+    call = Call(rules, compute, torch.is_grad_enabled(), internals.forward_grad_enabled())
+    if not internals.transforms_active():
+        return node.apply(call, *tensors)
+    with internals.enable_single_level_autograd_function():
+        return node.apply(call, *tensors)

@@ -1,0 +1,187 @@
+"""`ht.check`: tests an operator the ways that custom operators usually fail."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._signature import evaluate
+from .operator import Operator
+from .validation import describe_results
+
+_ODD_SIZES = ((1,), (3, 7, 5, 2), (17, 1, 33, 3))
+_GRADCHECK_SIZES = ((5, 6, 4, 7), (8,), (17,))
+_MOST_ELEMENTS = 1 << 20
+
+
+class _Skip(Exception):
+    pass
+
+
+def check(op: Operator, *args: Any, reference: Callable[..., Any] | None = None) -> None:
+    """Tests `op(*args)`, prints a table of the results, and raises AssertionError on a failure.
+
+    It runs opcheck and gradcheck, and tries odd sizes and memory layouts. With a `reference`
+    that takes the same arguments, it compares values and gradients with that too.
+    """
+    if not isinstance(op, Operator):
+        raise TypeError(f"check: expected an operator from @ht.operator, got {op!r}")
+    checker = _Checker(op, args, reference)
+    rows = {
+        "opcheck": checker.opcheck,
+        "gradcheck": checker.gradcheck,
+        "odd sizes": checker.odd_sizes,
+        "layouts": checker.layouts,
+        "reference": checker.reference,
+    }
+    failures = {}
+    print(f"{op.__name__}:")
+    for name, test in rows.items():
+        try:
+            verdict = f"ok{test() or ''}"
+        except _Skip as reason:
+            verdict = f"skipped: {reason}"
+        except Exception as error:
+            failures[name] = error
+            verdict = f"FAILED: {str(error).strip().partition(chr(10))[0]}"
+        print(f"  {name:<10} {verdict}")
+    if failures:
+        details = "\n".join(f"{name}: {error}" for name, error in failures.items())
+        raise AssertionError(f"{op.__name__} failed {', '.join(failures)}\n{details}")
+
+
+def _as_tuple(outputs: Any) -> tuple[Tensor, ...]:
+    return tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
+
+
+def _assert_close(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    for ours, theirs in zip(actual, expected, strict=True):
+        if not ours.is_floating_point():
+            torch.testing.assert_close(ours, theirs, check_dtype=False)
+            continue
+        # Sums differ by their order, in proportion to their largest terms. Python literals are
+        # float32 in Halide, which bounds the precision of float64 too.
+        tolerance = max(4 * torch.finfo(ours.dtype).eps, 1e-6 if ours.element_size() == 8 else 5e-5)
+        finite = theirs.detach()[theirs.isfinite()].abs()
+        scale = finite.max().item() if finite.numel() else 0.0
+        torch.testing.assert_close(
+            ours, theirs, rtol=tolerance, atol=tolerance * max(scale, 0.1), equal_nan=True
+        )
+
+
+class _Checker:
+    def __init__(
+        self, op: Operator, args: Sequence[Any], expected: Callable[..., Any] | None
+    ) -> None:
+        self.op, self.expected = op, expected
+        self.spec = op._registration.spec
+        tensors, self.scalars = op._registration.split(op._bind(args, {}))
+        self.tensors = [tensor.detach() for tensor in tensors]
+        self.sizes = describe_results(self.spec, self.tensors).sizes
+        self.differentiable = self.spec.gradient != "none" and all(
+            any(argument.floating for argument in side)
+            for side in (self.spec.tensors, self.spec.outputs)
+        )
+
+    def opcheck(self) -> None:
+        torch.library.opcheck(self.op.op, self._arguments(self._leaves(self.tensors)))
+
+    def gradcheck(self) -> None:
+        if not self.differentiable:
+            raise _Skip("not differentiable")
+        fixed = any(
+            a.floating and a.dtype not in (None, "float64")
+            for a in (*self.spec.tensors, *self.spec.outputs)
+        )
+        if fixed or "float64" not in self.spec.dtypes:
+            raise _Skip("it needs float64")
+        # On small inputs gradcheck can afford the whole Jacobian.
+        small = next(self._resized(_GRADCHECK_SIZES), self.tensors)
+        pairs = zip(small, self.spec.tensors, strict=True)
+        leaves = self._leaves([t.double() if a.floating else t for t, a in pairs])
+        large = sum(tensor.numel() for tensor in leaves) > 2000
+        torch.autograd.gradcheck(self.op, self._arguments(leaves), fast_mode=large, nondet_tol=1e-9)
+
+    def odd_sizes(self) -> str:
+        tried = 0
+        for tensors in self._resized(_ODD_SIZES):
+            results = self._results(self.op, tensors)
+            _assert_close(results, self._results(self.expected or self.op, tensors))
+            tried += 1
+        if not tried:
+            raise _Skip("the operator takes none of them")
+        return f" ({tried} of {len(_ODD_SIZES)} taken)"
+
+    def layouts(self) -> None:
+        def reversed_dims(tensor: Tensor) -> Tensor:
+            order = list(reversed(range(tensor.dim())))
+            return tensor.permute(order).contiguous().permute(order)
+
+        def spaced(tensor: Tensor) -> Tensor:
+            return torch.stack([tensor, tensor], dim=-1)[..., 1]
+
+        def offset(tensor: Tensor) -> Tensor:
+            return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+
+        expected = self._results(self.op, [tensor.contiguous() for tensor in self.tensors])
+        for rearrange in (reversed_dims, spaced, offset):
+            _assert_close(self._results(self.op, list(map(rearrange, self.tensors))), expected)
+
+    def reference(self) -> None:
+        if self.expected is None:
+            raise _Skip("none given")
+        _assert_close(
+            self._results(self.op, self.tensors), self._results(self.expected, self.tensors)
+        )
+
+    def _arguments(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        return tuple(self.op._registration.join(tensors, self.scalars))
+
+    def _leaves(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [
+            t.detach().requires_grad_(self.differentiable and t.is_floating_point())
+            for t in tensors
+        ]
+
+    def _results(self, function: Callable[..., Any], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs, and then the gradients."""
+        leaves = self._leaves(tensors)
+        with torch.enable_grad():
+            outputs = _as_tuple(function(*self._arguments(leaves)))
+        tracked = [output for output in outputs if output.requires_grad]
+        if not (self.differentiable and tracked):
+            return list(outputs)
+        random = torch.Generator().manual_seed(0)
+        upstream = [torch.randn(o.shape, generator=random).to(o) for o in tracked]
+        wanted = [leaf for leaf in leaves if leaf.requires_grad]
+        return [*outputs, *torch.autograd.grad(tracked, wanted, upstream, materialize_grads=True)]
+
+    def _resized(self, choices: Sequence[Sequence[int]]) -> Iterator[list[Tensor]]:
+        """Inputs of other sizes that the operator takes, drawn from the given values."""
+        random = torch.Generator().manual_seed(0)
+        for choice in choices:
+            sizes = {symbol: choice[i % len(choice)] for i, symbol in enumerate(self.sizes)}
+            tensors = []
+            for argument, given in zip(self.spec.tensors, self.tensors, strict=True):
+                shape = (
+                    choice[:2]
+                    if self.spec.pointwise
+                    else [evaluate(d, sizes) for d in argument.dims or ()]
+                )
+                if not given.numel() or torch.Size(shape).numel() > _MOST_ELEMENTS:
+                    break
+                picks = torch.randint(given.numel(), shape, generator=random).to(given.device)
+                drawn = given.flatten()[picks]
+                if argument.dtype not in (None, "bool") and not argument.floating:
+                    drawn = drawn.clamp(
+                        max=min(sizes.values(), default=1) - 1
+                    )  # It may be an index.
+                tensors.append(drawn)
+            else:
+                # A clear refusal of a size is no fault, unless the reference takes that size.
+                with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                    (self.expected or self.op)(*self._arguments(tensors))
+                    describe_results(self.spec, tensors)
+                    yield tensors

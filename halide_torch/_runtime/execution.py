@@ -1,0 +1,104 @@
+"""Computes an operator or one of its derivatives, below autograd and every transform."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._spec import DerivativePath, KernelId, OperatorSpec, mask_of, masked
+from .kernels import Kernel, KernelSource, cpu_variant
+from .launch import check_storage, launch
+from .validation import Results, describe_results, dtype_name, empty_outputs
+
+
+class Executor:
+    def __init__(self, spec: OperatorSpec, source: KernelSource) -> None:
+        self.spec = spec
+        self.source = source
+        self.derivative = functools.cache(spec.derivative)
+        self.on_forward_kernel: Callable[[KernelId, Kernel], None] = lambda *_: None
+        self._kernels: dict[KernelId, Kernel] = {}
+
+    def fake(
+        self, tensors: Sequence[Tensor], path: DerivativePath = (), batch_dims: int = 0
+    ) -> list[Tensor]:
+        spec = self.derivative(path)
+        results = describe_results(spec, tensors, batch_dims)
+        return empty_outputs(spec, tensors, results, results.dtype)
+
+    def run(
+        self,
+        tensors: Sequence[Tensor],
+        scalars: Sequence[float],
+        path: DerivativePath = (),
+        batch_dims: int = 0,
+    ) -> list[Tensor]:
+        spec = self.derivative(path)
+        results = describe_results(spec, tensors, batch_dims)
+        outputs = empty_outputs(spec, tensors, results, self._kernel_dtype(results))
+        self.run_into(outputs, results, tensors, scalars, path)
+        pairs = zip(outputs, spec.outputs, strict=True)
+        return [
+            output if argument.dtype else output.to(results.dtype) for output, argument in pairs
+        ]
+
+    def run_into(
+        self,
+        outputs: Sequence[Tensor],
+        results: Results,
+        tensors: Sequence[Tensor],
+        scalars: Sequence[float],
+        path: DerivativePath = (),
+    ) -> None:
+        spec = self.derivative(path)
+        for argument, tensor in zip(spec.tensors, tensors, strict=True):
+            check_storage(spec.name, argument.name, tensor)
+        for argument, scalar in zip(spec.scalars, scalars, strict=True):
+            if argument.python_type == "int":
+                limits = torch.iinfo(getattr(torch, argument.dtype or ""))
+                if not limits.min <= scalar <= limits.max:
+                    raise ValueError(
+                        f"{spec.name}: expected '{argument.name}' to fit {argument.dtype}, got {scalar}"
+                    )
+        if not any(output.numel() for output in outputs):
+            return
+        if path and not any(t.numel() for t in tensors[len(self.derivative(path[:-1]).tensors) :]):
+            for output in outputs:  # Nothing flows back from an empty result.
+                output.zero_()
+        elif len(outputs) > 1 and path and not self.source.fuses_gradients:
+            bits = [1 << bit for bit in range(path[-1].bit_length()) if path[-1] >> bit & 1]
+            for bit, output in zip(bits, outputs, strict=True):
+                self.run_into([output], results, tensors, scalars, (*path[:-1], bit))
+        else:
+            self._launch(outputs, results, tensors, scalars, path)
+
+    def _kernel_dtype(self, results: Results) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.spec.kernel_dtype(dtype_name(results.dtype)))
+        return dtype
+
+    def _launch(
+        self,
+        outputs: Sequence[Tensor],
+        results: Results,
+        tensors: Sequence[Tensor],
+        scalars: Sequence[float],
+        path: DerivativePath,
+    ) -> None:
+        dtype = self._kernel_dtype(results)
+        target = "cuda" if results.device.type == "cuda" else cpu_variant()
+        wanted = KernelId(self.spec.key, path, dtype_name(dtype), target)
+        if (kernel := self._kernels.get(wanted)) is None:
+            kernel = self._kernels[wanted] = self.source.find(wanted, results.sizes, scalars)
+            if not path:
+                self.on_forward_kernel(wanted, kernel)
+        if kernel.traits.all_gradients:
+            primal = self.spec.tensors
+            every = [a for a in primal if a.floating]
+            given = dict(zip(masked(primal, path[0]), outputs, strict=True))
+            path = (mask_of(argument.floating for argument in primal),)
+            batch_dims = 0 if self.spec.pointwise else tensors[0].dim() - len(primal[0].dims or ())
+            whole = describe_results(self.derivative(path), tensors, batch_dims)
+            spare = empty_outputs(self.derivative(path), tensors, whole, dtype)
+            outputs = [given.get(a, unused) for a, unused in zip(every, spare, strict=True)]
+        launch(self.derivative(path), kernel, dtype, tensors, scalars, outputs)

@@ -1,0 +1,65 @@
+"""Finds the compiled kernels for a call."""
+
+import ctypes
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+
+from .. import _C
+from .._spec import KernelId, KernelTraits, Manifest
+
+
+class Kernel(NamedTuple):
+    native: _C.Kernel
+    traits: KernelTraits
+    fallback: "Kernel | None" = None  # For sizes that an autoscheduled kernel rejects.
+
+
+class KernelSource(Protocol):
+    # Otherwise each derivative kernel writes one gradient, and takes one at each earlier step.
+    fuses_gradients: bool
+
+    def find(self, wanted: KernelId, sizes: Mapping[str, int], scalars: Sequence[float]) -> Kernel:
+        """The sizes and scalars are those of the first call, as an example for the compiler."""
+
+
+@functools.cache
+def cpu_variant() -> str:
+    """Follows torch, so that ATEN_CPU_CAPABILITY lowers both."""
+    return {"AVX512": "avx512", "AVX2": "avx2"}.get(
+        torch.backends.cpu.get_cpu_capability(), "baseline"
+    )
+
+
+class LoadedLibrary:
+    """Kernels that were built ahead of time."""
+
+    fuses_gradients = False
+
+    def __init__(self, table: int) -> None:
+        self.manifest = Manifest.from_json(_C.read_manifest(table))
+        natives = _C.load_kernels(table)
+        self.kernels = {
+            kernel: Kernel(natives[index], traits)
+            for kernel, (index, traits) in self.manifest.kernels.items()
+        }
+
+    def find(self, wanted: KernelId, sizes: Mapping[str, int], scalars: Sequence[float]) -> Kernel:
+        if wanted in self.kernels:
+            return self.kernels[wanted]
+        if reason := self.manifest.refusals.get(wanted):
+            raise RuntimeError(f"{wanted.operator}: {reason}")
+        raise NotImplementedError(
+            f"{wanted.operator}: no {wanted.dtype} kernel for {wanted.target} was built for a "
+            f"derivative of order {len(wanted.path)} (forward mode counts as order 2)"
+        )
+
+
+@functools.cache
+def open_library(path: Path) -> LoadedLibrary:
+    entry = ctypes.CDLL(str(path)).halide_torch_library
+    entry.restype = ctypes.c_void_p
+    return LoadedLibrary(entry())

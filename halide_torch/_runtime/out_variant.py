@@ -1,0 +1,98 @@
+"""`name_out`: a pointwise operator that writes into a tensor, and records no gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import torch_internals as internals
+from .batching import with_leading_batch
+from .launch import check_storage
+from .layout import is_dense, may_overlap_partly, repeats_elements
+from .registration import OpDefinition, Registration, schema_arguments
+from .validation import Results, check_layout, describe_results
+
+
+def check_out(
+    operator: str, out: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> None:
+    check_layout(operator, "out", out)
+    for what, expected, got in (
+        ("shape", list(shape), list(out.shape)),
+        ("dtype", dtype, out.dtype),
+        ("device", device, out.device),
+    ):
+        if expected != got:
+            raise RuntimeError(f"{operator}: expected 'out' to have {what} {expected}, got {got}")
+    if repeats_elements(out):
+        raise RuntimeError(
+            f"{operator}: expected each element of 'out' to have memory of its own, got strides "
+            f"{list(out.stride())}; clone() it first"
+        )
+
+
+def copy_into(operator: str, out: Tensor, result: Tensor) -> None:
+    """The form in which transforms and the compiler can follow the write."""
+    check_out(operator, out, result.shape, result.dtype, result.device)
+    out.copy_(result)
+
+
+def define_out_variant(operator: Registration) -> internals.Op:
+    spec, executor = operator.spec, operator.executor
+    name = f"{spec.name}_out.{spec.overload}".removesuffix(".")
+    schema = f"({', '.join(schema_arguments(spec.inputs))}, Tensor(a!) out) -> ()"
+    definition = OpDefinition(operator.namespace, name, schema)
+
+    def validate(tensors: Sequence[Tensor], out: Tensor) -> Results:
+        results = describe_results(spec, tensors)
+        check_out(spec.name, out, results.shapes[0], results.dtype, results.device)
+        return results
+
+    def real(*arguments: Any) -> None:
+        (tensors, scalars), out = operator.split(arguments[:-1]), arguments[-1]
+        results = validate(tensors, out)
+        check_storage(spec.name, "out", out)
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            raise RuntimeError(f"{spec.name}: 'out' is an inference tensor, outside inference mode")
+        tangled = False
+        for argument, tensor in zip(spec.tensors, tensors, strict=True):
+            if may_overlap_partly(tensor, out):
+                if is_dense(tensor) and is_dense(out):
+                    raise RuntimeError(
+                        f"{spec.name}: expected 'out' to be '{argument.name}' itself or apart from "
+                        "it, but they partly overlap; clone() one of them"
+                    )
+                tangled = True  # Like x[::2] and x[1::2], they may or may not share elements.
+        if tangled:
+            out.copy_(executor.run(tensors, scalars)[0])
+        else:
+            executor.run_into([out], results, tensors, scalars)
+        # The dispatcher does not, and backward would use an overwritten tensor unawares.
+        torch.autograd.graph.increment_version(out)
+
+    def fake(*arguments: Any) -> None:
+        validate(operator.split(arguments[:-1])[0], arguments[-1])
+
+    def vmap(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[None, None]:
+        if in_dims[-1] is None:
+            raise RuntimeError(f"{spec.name}: under vmap, 'out' must be batched if an input is")
+        (tensors, scalars), dims = operator.split(arguments[:-1]), operator.split(in_dims[:-1])[0]
+        batched = with_leading_batch(spec, tensors, dims, info.batch_size, 0)
+        out = arguments[-1].movedim(in_dims[-1], 0)
+        if all(dim is None for dim in dims):
+            batched[0] = batched[0].expand(out.shape)
+        definition.op(*operator.join(batched, scalars), out)
+        return None, None
+
+    def functionalize(*arguments: Any) -> None:
+        with torch.no_grad():
+            copy_into(spec.name, arguments[-1], operator.op(*arguments[:-1]))
+
+    def skip_autograd(keyset: Any, *arguments: Any) -> None:
+        internals.redispatch_below_autograd(definition.op, keyset, arguments)
+
+    definition.implement(real, fake, vmap)
+    definition.library.impl(name, functionalize, "Functionalize")
+    definition.library.impl(name, skip_autograd, "Autograd", with_keyset=True)
+    return definition.op  # type: ignore[no-any-return]

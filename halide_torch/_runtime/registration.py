@@ -1,0 +1,223 @@
+"""Makes an operator known to torch's dispatcher, at every key that training code reaches.
+
+Each operator is two ops. `name` has the generator's arguments. `name_derivative` takes its tensors
+as a list, and computes the derivative that `path` names over `batch_dims` leading dimensions.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._spec import FLOATING_DTYPES, KernelId, OperatorSpec
+from . import autograd, sharding
+from . import torch_internals as internals
+from .batching import with_leading_batch
+from .derivatives import KernelRules, PartialRules
+from .execution import Executor
+from .kernels import Kernel, KernelSource
+
+_NESTED_KEYS = ("NestedTensorCPU", "NestedTensorCUDA")
+_libraries: list[torch.library.Library] = []  # A collected library undoes its registrations.
+
+
+class OpDefinition:
+    def __init__(self, namespace: str, name: str, schema: str) -> None:
+        self.namespace, self.name = namespace, name
+        self.library = torch.library.Library(namespace, "FRAGMENT")
+        _libraries.append(self.library)
+        self.library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        packet, _, overload = name.partition(".")
+        self.op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+    def implement(
+        self, real: Callable[..., Any], fake: Callable[..., Any], vmap: Callable[..., Any]
+    ) -> None:
+        # `real` serves every backend, so that one without a kernel gets a clear error.
+        for key in ("CompositeExplicitAutograd", *_NESTED_KEYS):
+            self.library.impl(self.name, real, key)
+        internals.handle_jagged_tensors(self.op, real, self.library)
+        torch.library.register_fake(self.op, fake, lib=self.library)
+        torch.library.register_vmap(self.op, vmap, lib=self.library)
+
+
+def schema_arguments(arguments: Sequence[Any]) -> list[str]:
+    return [f"{argument.python_type} {argument.name}" for argument in arguments]
+
+
+class Registration:
+    def __init__(self, namespace: str, spec: OperatorSpec, source: KernelSource) -> None:
+        self.namespace, self.spec = namespace, spec
+        self.executor = Executor(spec, source)
+        self.node = autograd.node_type("".join(part.title() for part in spec.name.split("_")))
+        self._partials = PartialRules(self) if spec.partials else None
+        self._is_tensor = [argument.dims is not None for argument in spec.inputs]
+        self.op = self._define_op()
+        self.derivative_op = self._define_derivative_op()
+        self._entry_point = internals.entry_point(self.op)
+
+    def split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The tensors and the scalars."""
+        if all(self._is_tensor):
+            return arguments, ()
+        pairs = list(zip(arguments, self._is_tensor, strict=True))
+        return [a for a, tensor in pairs if tensor], [a for a, tensor in pairs if not tensor]
+
+    def join(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> Sequence[Any]:
+        if not scalars:
+            return tensors
+        next_tensor, next_scalar = iter(tensors), iter(scalars)
+        return [next(next_tensor if tensor else next_scalar) for tensor in self._is_tensor]
+
+    def rules(self, scalars: Sequence[float]) -> autograd.Rules:
+        return self._partials or KernelRules(self, scalars)
+
+    def call(self, *arguments: Any) -> Any:
+        """As `self.op`, but ordinary tensors skip the dispatcher's round trip through Python."""
+        if (
+            torch.compiler.is_compiling()
+            or internals.transforms_active()
+            or internals.in_dual_level()
+        ):
+            return self.op(*arguments)
+        differentiable = False
+        for argument in arguments:
+            if internals.is_plain(argument):
+                differentiable |= argument.requires_grad
+            elif type(argument) is not float:
+                return self.op(*arguments)
+        if differentiable and torch.is_grad_enabled():
+            return self.op(*arguments)
+        with internals.below_autograd():
+            return self._entry_point(*arguments)
+
+    def _define_op(self) -> internals.Op:
+        spec = self.spec
+        returns = ", ".join(["Tensor"] * len(spec.outputs))
+        definition = OpDefinition(
+            self.namespace,
+            f"{spec.name}.{spec.overload}".removesuffix("."),
+            f"({', '.join(schema_arguments(spec.inputs))}) -> ({returns})",
+        )
+        op = definition.op
+
+        def packed(outputs: Sequence[Any]) -> Any:
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+        def real(*arguments: Any) -> Any:
+            return packed(self.executor.run(*self.split(arguments)))
+
+        def fake(*arguments: Any) -> Any:
+            return packed(self.executor.fake(self.split(arguments)[0]))
+
+        def vmap(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> Any:
+            tensors, scalars = self.split(arguments)
+            batched = with_leading_batch(spec, tensors, self.split(in_dims)[0], info.batch_size, 0)
+            if spec.pointwise:
+                outputs = op(*self.join(batched, scalars))
+            else:
+                outputs = packed(self.derivative_op(batched, *scalars, [], 1))
+            return outputs, packed([0] * len(spec.outputs))
+
+        def differentiate(keyset: Any, *arguments: Any) -> Any:
+            tensors, scalars = self.split(arguments)
+
+            def compute(tensors: Sequence[Tensor]) -> Any:
+                return internals.redispatch_below_autograd(op, keyset, self.join(tensors, scalars))
+
+            return self._record(self.rules(scalars), compute, tensors)
+
+        definition.implement(real, fake, vmap)
+        definition.library.impl(definition.name, differentiate, "Autograd", with_keyset=True)
+        if spec.pointwise:
+            sharding.add_rule(op, spec)
+        self._add_fast_path(definition.name)
+        return op
+
+    def _define_derivative_op(self) -> internals.Op:
+        scalars = [f"{scalar.python_type} scalar{i}" for i, scalar in enumerate(self.spec.scalars)]
+        parameters = ", ".join(["Tensor[] tensors", *scalars, "int[] path", "int batch_dims"])
+        name = f"{self.spec.key}_derivative"
+        definition = OpDefinition(self.namespace, name, f"({parameters}) -> Tensor[]")
+        op, executor = definition.op, self.executor
+
+        def real(tensors: list[Tensor], *rest: Any) -> list[Tensor]:
+            *scalars, path, batch_dims = rest
+            return executor.run(tensors, scalars, tuple(path), batch_dims)
+
+        def fake(tensors: list[Tensor], *rest: Any) -> list[Tensor]:
+            return executor.fake(tensors, tuple(rest[-2]), rest[-1])
+
+        def over_batch(
+            tensors: list[Tensor], dims: Sequence[int | None], size: int, *rest: Any
+        ) -> Any:
+            *scalars, path, batch_dims = rest
+            spec = executor.derivative(tuple(path))
+            batched = with_leading_batch(spec, tensors, dims, size, batch_dims)
+            return op(batched, *scalars, path, batch_dims + (not spec.pointwise))
+
+        def vmap(info: Any, in_dims: Sequence[Any], tensors: list[Tensor], *rest: Any) -> Any:
+            outputs = over_batch(tensors, in_dims[0], info.batch_size, *rest)
+            return outputs, [0] * len(outputs)
+
+        def legacy_vmap(tensors: list[Tensor], *rest: Any) -> list[Tensor]:
+            # Its own fallback, a loop, cannot take lists.
+            unwrapped, level = internals.unwrap_legacy_batch(tensors)
+            size = next((tensor.shape[0] for tensor in unwrapped if tensor.shape[0] != 1), 1)
+            expanded = [tensor.expand(size, *tensor.shape[1:]) for tensor in unwrapped]
+            outputs = over_batch(expanded, [0] * len(tensors), size, *rest)
+            return [internals.wrap_legacy_batch(output, level) for output in outputs]
+
+        def differentiate(keyset: Any, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
+            *scalars, path, batch_dims = rest
+            if self._partials and not path:
+                return [self.op(*self.join(tensors, scalars))]
+            if self._partials and len(path) == 1 and autograd.needs_recording(tensors):
+                return self._partials.gradients_by_products(tensors, path[0])
+
+            def compute(tensors: Sequence[Tensor]) -> Any:
+                outputs = internals.redispatch_below_autograd(op, keyset, (list(tensors), *rest))
+                return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+            outputs = self._record(
+                KernelRules(self, scalars, tuple(path), batch_dims), compute, tensors
+            )
+            return list(outputs) if isinstance(outputs, tuple) else [outputs]
+
+        definition.implement(real, fake, vmap)
+        definition.library.impl(name, legacy_vmap, "Batched")
+        definition.library.impl(name, differentiate, "Autograd", with_keyset=True)
+        return op
+
+    def _record(self, rules: autograd.Rules, compute: Any, tensors: Sequence[Tensor]) -> Any:
+        if self.spec.gradient != "none" and autograd.needs_recording(tensors):
+            return autograd.record(self.node, rules, compute, tensors)
+        return compute(tensors)
+
+    def _add_fast_path(self, name: str) -> None:
+        spec = self.spec
+        kinds = "".join(argument.python_type[0].lower() for argument in spec.inputs)
+        if not spec.strided or "i" in kinds or any(a.dtype for a in (*spec.tensors, *spec.outputs)):
+            return
+
+        def fallback(*arguments: Any) -> list[Any]:
+            capsules, scalars = self.split(arguments)
+            tensors = [internals.tensor_from_capsule(capsule) for capsule in capsules]
+            with internals.below_autograd(), internals.without_torch_function():
+                outputs = self.executor.run(tensors, scalars)
+            return [internals.capsule_from_tensor(output) for output in outputs]
+
+        path = _C.claim_fast_path(spec.name, kinds, len(spec.outputs), fallback)
+        if path is None:
+            return
+
+        def adopt(wanted: KernelId, kernel: Kernel) -> None:
+            path.set_kernel(
+                wanted.target == "cuda", FLOATING_DTYPES.index(wanted.dtype), kernel.native
+            )
+
+        self.executor.on_forward_kernel = adopt
+        for key in ("CPU", "CUDA"):
+            path.register_with_torch(self.namespace, name, key)

@@ -1,0 +1,83 @@
+"""Every use of torch's private names. `make matrix` runs them against each supported release."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+from .import_hooks import when_imported
+
+__all__ = ["enable_single_level_autograd_function"]
+
+Op: TypeAlias = "torch._ops.OpOverload[..., Any]"
+SingleLevelFunction = _SingleLevelFunction
+
+_C: Any = torch._C
+below_autograd = _C._AutoDispatchBelowAutograd
+without_torch_function = _C.DisableTorchFunction
+transforms_active = _C._are_functorch_transforms_active
+forward_grad_enabled = _C._is_fwd_grad_enabled
+set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
+tensor_from_capsule = _C._aoti.alloc_tensor_by_stealing_from_void_ptr
+capsule_from_tensor = _C._aoti.unsafe_alloc_void_ptr_from_tensor
+
+_AFTER_AUTOGRAD = _C._after_autograd_keyset
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_MOST_LEGACY_LEVELS = 64
+
+
+def is_plain(tensor: object) -> bool:
+    return type(tensor) in _PLAIN_TYPES
+
+
+def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def unpack_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Names the level, since a compiled graph enters it without telling Python."""
+    primal, tangent = torch._unpack_dual(tensor, 0)
+    return primal, tangent
+
+
+def redispatch_below_autograd(op: Op, keyset: Any, arguments: Sequence[Any]) -> Any:
+    with below_autograd():
+        return op.redispatch(keyset & _AFTER_AUTOGRAD, *arguments)
+
+
+def entry_point(op: Op) -> Any:
+    """Calls the dispatcher without the Python frame of `op.__call__`."""
+    return op._op
+
+
+def allow_in_graph_once_compiling(function: type) -> None:
+    when_imported("torch._dynamo", lambda dynamo: dynamo.allow_in_graph(function))
+
+
+def handle_jagged_tensors(op: Op, kernel: Callable[..., Any], library: Any) -> None:
+    def rule(cls: Any, func: Any, types: Any, arguments: Any, named: Any) -> Any:
+        return kernel(*arguments)
+
+    when_imported(
+        "torch.nested._internal.nested_tensor",
+        lambda module: torch.library.register_torch_dispatch(
+            op, module.NestedTensor, rule, lib=library
+        ),
+    )
+
+
+def unwrap_legacy_batch(tensors: Sequence[Tensor]) -> tuple[list[Tensor], int]:
+    """For `is_grads_batched`: the tensors with a leading batch dimension, and the batch's level."""
+    for level in range(1, _MOST_LEGACY_LEVELS):
+        unwrapped = [torch._remove_batch_dim(tensor, level, 1, 0) for tensor in tensors]
+        if not any(map(_C._functorch.is_legacy_batchedtensor, unwrapped)):
+            return unwrapped, level
+    raise NotImplementedError("nested is_grads_batched is not supported; use torch.func.vmap")
+
+
+def wrap_legacy_batch(tensor: Tensor, level: int) -> Tensor:
+    return torch._add_batch_dim(tensor, 0, level)

@@ -1,0 +1,62 @@
+"""Operators from `@ht.operator`, whose kernels are compiled when first called."""
+
+import collections
+from collections.abc import Mapping, Sequence
+
+from .._spec import KernelId
+from ..compiler import first_use
+from ..compiler.cache import digest
+from ..compiler.declaration import Declaration
+from ..compiler.errors import Refusal
+from ..compiler.verification import Example
+from .kernels import Kernel, open_library
+from .operator import Operator
+from .registration import Registration
+
+_definitions: collections.Counter[str] = collections.Counter()
+
+
+class _FirstUse:
+    fuses_gradients = True
+
+    def __init__(self, declaration: Declaration) -> None:
+        self._declaration = declaration
+        self._refusals: dict[KernelId, str] = {}
+
+    def find(self, wanted: KernelId, sizes: Mapping[str, int], scalars: Sequence[float]) -> Kernel:
+        if wanted in self._refusals:
+            raise Refusal(self._refusals[wanted])
+        declaration, example = self._declaration, Example(sizes, tuple(scalars))
+        try:
+            library = first_use.build_shared_library(declaration, wanted, example)
+        except Refusal as refusal:
+            self._refusals[wanted] = str(refusal)
+            raise
+        kernel = open_library(library).kernels[wanted]
+        if not wanted.path and declaration.autoscheduler(wanted.target):
+            tuned = first_use.build_autoscheduled_library(declaration, wanted, example, library)
+            if tuned:
+                return open_library(tuned).kernels[wanted]._replace(fallback=kernel)
+        return kernel
+
+
+class _DeclaredOperator(Operator):
+    _declaration: Declaration
+
+
+def define(declaration: Declaration) -> Operator:
+    # torch.compile caches graphs by the op's name, and autograd graphs outlive a definition, so
+    # each spec and each redefinition gets a namespace of its own.
+    namespace = f"halide_torch_{digest(declaration.spec)[:8]}"
+    _definitions[namespace] += 1
+    if _definitions[namespace] > 1:
+        namespace += f"_{_definitions[namespace]}"
+    written = declaration.generator.__base__
+    operator = _DeclaredOperator(
+        Registration(namespace, declaration.spec, _FirstUse(declaration)),
+        written.__module__,
+        written.__qualname__,
+        written.__doc__,
+    )
+    operator._declaration = declaration
+    return operator
