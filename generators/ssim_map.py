@@ -1,0 +1,234 @@
+"""The structural similarity of two images at every pixel (Wang et al., 2004).
+
+In terms of the sum s = a + b and the difference d = a - b, with local means m and variances v,
+
+           m_s^2 - m_d^2 + 2 C1     v_s - v_d + 2 C2
+    SSIM = --------------------  *  ----------------  =  luminance * contrast.
+           m_s^2 + m_d^2 + 2 C1     v_s + v_d + 2 C2
+
+That takes four blurs where the usual form takes five, and only two planes to feed them: their
+squares are formed in registers. The gradient computes the moments again and saves nothing.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import halide as hl
+
+import halide_torch as ht
+from generators._imaging import (
+    GUARD,
+    ROUND_UP,
+    THREADS_PER_BLOCK,
+    apply_schedules,
+    block,
+    c,
+    fuse,
+    gpu_blocks_over,
+    n,
+    parallel_over,
+    task,
+    thread,
+    whole_vectors,
+    x,
+    xi,
+    xo,
+    y,
+    yi,
+    yo,
+    zero_padded,
+)
+
+phase, plane, power, strip, turn = hl.vars("phase plane power strip turn")
+
+RADIUS, SIGMA, K1, K2 = 5, 1.5, 0.01, 0.03
+
+TILE_COLUMNS, TILE_ROWS = 1024, 128
+ROWS_PER_STEP = 4
+RING_ROWS = 16  # Holds a step's rows and the window's reach above and below them.
+
+
+def constant(dtype: hl.Type, value: float) -> hl.Expr:
+    return hl.cast(dtype, hl.f64(value))
+
+
+def window_sum(dtype: hl.Type, sample: Callable[[int], hl.Expr]) -> hl.Expr:
+    """The Gaussian-weighted sum of `sample(-RADIUS)` to `sample(RADIUS)`."""
+    bell = [math.exp(-(i**2) / (2 * SIGMA**2)) for i in range(RADIUS + 1)]
+    window = [constant(dtype, height / (2 * sum(bell) - bell[0])) for height in bell]
+    total = window[0] * sample(0)
+    for i in range(1, RADIUS + 1):
+        total += window[i] * (sample(-i) + sample(i))
+    return total
+
+
+class Blur:
+    """Gaussian blurs of several planes, and of their squares where those are asked for.
+
+    Column `phases * x + phase` is addressed as (x, phase). With the even and the odd columns
+    apart, two neighbouring vectors of the horizontal pass share their loads, which are unaligned
+    and would otherwise bound it.
+    """
+
+    def __init__(self, name: str, planes: Sequence[hl.Expr], phases: int) -> None:
+        dtype = planes[0].type()
+        self.source, self.vertical = hl.Func(f"{name}_source"), hl.Func(f"{name}_vertical")
+        self.blurred = hl.Func(name)
+
+        def below(i: int) -> hl.Expr:
+            value = self.source[x, phase, y + i, plane, c, n]
+            return hl.select(power == 1, value, value * value)
+
+        def beside(i: int) -> hl.Expr:
+            column = x + (phase + i) // phases, (phase + i) % phases
+            return self.vertical[*column, y, power, plane, c, n]
+
+        self.source[x, phase, y, plane, c, n] = hl.mux(plane, planes)
+        self.vertical[x, phase, y, power, plane, c, n] = window_sum(dtype, below)
+        self.blurred[x, phase, y, power, plane, c, n] = window_sum(dtype, beside)
+
+    def of(self, index: int, exponent: int = 1) -> hl.Expr:
+        return hl.Expr(self.blurred[x, phase, y, exponent, index, c, n])
+
+
+class Similarity:
+    """What the map and its gradient have in common: the terms of the formula, and the schedules."""
+
+    def __init__(
+        self, a: hl.ImageParam, b: hl.ImageParam, data_range: hl.Param, target: hl.Target
+    ) -> None:
+        self.dtype = a.type()
+        self.phases = 1 if target.has_gpu_feature() else 2
+        self.s, self.d = self.read(a) + self.read(b), self.read(a) - self.read(b)
+        moments = Blur("moments", [self.s, self.d], self.phases)
+        self.blurs = [moments]
+
+        self.mean_s, self.mean_d = moments.of(0), moments.of(1)
+        square_s, square_d = self.mean_s * self.mean_s, self.mean_d * self.mean_d
+        variance_s, variance_d = moments.of(0, 2) - square_s, moments.of(1, 2) - square_d
+        c1, c2 = (constant(self.dtype, 2 * k**2) * data_range * data_range for k in (K1, K2))
+        # Each is a numerator and a denominator.
+        self.luminance = square_s + c1 - square_d, square_s + c1 + square_d
+        self.contrast = variance_s + c2 - variance_d, variance_s + c2 + variance_d
+
+    def read(self, image: hl.ImageParam) -> hl.Expr:
+        return hl.Expr(zero_padded(image)[self.phases * x + phase, y, c, n])
+
+    def write(self, out: hl.Func, value: hl.Expr) -> None:
+        self.out, self.interleaved, by_phase = out, hl.Func("interleaved"), hl.Func("by_phase")
+        by_phase[x, phase, y, c, n] = value
+        self.interleaved[x, y, c, n] = by_phase[x // self.phases, x % self.phases, y, c, n]
+        out[x, y, c, n] = self.interleaved[x, y, c, n]
+
+    def define_map(self, out: hl.Func) -> None:
+        (l_above, l_below), (c_above, c_below) = self.luminance, self.contrast
+        self.write(out, (l_above * c_above) / (l_below * c_below))
+
+    def define_gradient(self, d_a: hl.Func, d_out: hl.ImageParam) -> None:
+        (l_above, l_below), (c_above, c_below) = self.luminance, self.contrast
+        per_l, per_c = 1 / l_below, 1 / c_below
+        luminance, contrast = l_above * per_l, c_above * per_c
+        through_l = self.read(d_out) * contrast * per_l
+        through_c = self.read(d_out) * luminance * per_c
+
+        # The gradients of the variances and the squared means.
+        d_variance_s, d_variance_d = through_c * (1 - contrast), through_c * (-1 - contrast)
+        d_square_s = through_l * (1 - luminance) - d_variance_s
+        d_square_d = through_l * (-1 - luminance) - d_variance_d
+
+        # A symmetric, zero-padded blur is its own transpose.
+        d_means = self.mean_s * d_square_s + self.mean_d * d_square_d
+        spread = Blur("spread", [d_means, d_variance_s, d_variance_d], self.phases)
+        self.blurs.append(spread)
+        self.write(d_a, 2 * (spread.of(0) + self.s * spread.of(1) + self.d * spread.of(2)))
+
+    def schedule_cpu(self, lanes: int) -> None:
+        # A task walks down its tile a few rows a step. Each blur's source slides through a ring
+        # of rows in cache, so nothing the size of an image is stored between input and output.
+        out, phases = self.out, self.phases
+        out.tile(x, y, xo, strip, x, y, TILE_COLUMNS, TILE_ROWS, GUARD)
+        out.split(y, yo, yi, ROWS_PER_STEP, GUARD).vectorize(x, phases * lanes, GUARD)
+        out.never_partition([yo, yi])
+        parallel_over(out, xo, strip, c, n)
+        self.interleaved.compute_at(out, x).split(x, x, xi, phases, ROUND_UP).unroll(xi)
+        self.interleaved.vectorize(x, lanes, ROUND_UP).bound_extent(x, phases * lanes)
+
+        # A constant row length turns address arithmetic into immediate offsets. Each blur widens
+        # the tile by the window's reach on both sides, in whole vectors.
+        row_length = TILE_COLUMNS // phases + len(self.blurs) * whole_vectors(RADIUS + 1, lanes)
+        readers = [*(blur.source for blur in self.blurs[1:]), out]
+        for blur, reader in zip(self.blurs, readers, strict=True):
+            blur.source.store_at(out, task).compute_at(out, yo).fold_storage(y, RING_ROWS)
+            blur.source.reorder(plane, phase, x, y).unroll(plane).unroll(phase)
+            blur.source.vectorize(x, lanes, ROUND_UP).never_partition([y])
+            # A step's rows, and both powers, come from one set of loads.
+            blur.vertical.compute_at(out, yo).hoist_storage(out, task)
+            blur.vertical.tile(x, y, xo, yo, xi, yi, lanes, ROWS_PER_STEP, ROUND_UP)
+            blur.vertical.reorder(xi, yi, power, xo, phase, plane, yo)
+            blur.vertical.vectorize(xi).unroll(yi).unroll(power)
+            # The horizontal pass hands its results to the formula in registers.
+            blur.blurred.compute_at(reader, x).bound_extent(x, lanes).bound(phase, 0, phases)
+            blur.blurred.vectorize(x).unroll(phase).unroll(power).unroll(plane)
+            for stage in (blur.source, blur.vertical):
+                stage.bound(phase, 0, phases).bound_storage(x, row_length)
+        self.blurs[-1].vertical.bound_extent(y, ROWS_PER_STEP)
+
+    def schedule_gpu(self) -> None:
+        # One launch: a block takes its tile through every stage in shared memory. The tile is as
+        # large as lets the gradient, with its two halos, fit into 48 KB.
+        columns, rows = 128 // self.dtype.bytes(), 64 // self.dtype.bytes()
+
+        def share_out(stage: hl.Func, *loops: hl.Var) -> None:
+            fuse(stage, loops, thread)
+            stage.split(thread, turn, thread, THREADS_PER_BLOCK, GUARD).reorder(turn, thread)
+            stage.gpu_threads(thread).never_partition_all()
+
+        self.out.tile(x, y, xo, yo, xi, yi, columns, rows, GUARD)
+        share_out(self.out, xi, yi)
+        gpu_blocks_over(self.out, xo, yo, c, n)
+
+        for blur in self.blurs:
+            blur.source.compute_at(self.out, block).reorder(plane, phase, x, y).unroll(plane)
+            share_out(blur.source, x, y)
+            blur.vertical.compute_at(self.out, block).split(y, yo, yi, 2, ROUND_UP)
+            blur.vertical.reorder(yi, power, phase, x, yo, plane).unroll(yi).unroll(power)
+            share_out(blur.vertical, x, yo, plane)
+        self.blurs[-1].vertical.bound_extent(x, columns + 2 * RADIUS).bound_extent(y, rows)
+
+
+@hl.generator(name="ssim_map_backward")
+class SSIMMapBackward:
+    a = hl.InputBuffer(None, 4)
+    b = hl.InputBuffer(None, 4)
+    data_range = hl.InputScalar(None)
+    d_out = hl.InputBuffer(None, 4)
+    d_a = hl.OutputBuffer(None, 4)
+    d_b = hl.OutputBuffer(None, 4)
+
+    def generate(self: hl.Generator) -> None:
+        # SSIM is symmetric, so b's gradient is a's with the images swapped.
+        self.for_a = Similarity(self.a, self.b, self.data_range, self.target())
+        self.for_b = Similarity(self.b, self.a, self.data_range, self.target())
+        self.for_a.define_gradient(self.d_a, self.d_out)
+        self.for_b.define_gradient(self.d_b, self.d_out)
+
+    def schedule(self: hl.Generator) -> None:
+        apply_schedules(self, self.a.type(), [self.for_a, self.for_b])
+
+
+@ht.operator("a[N, C, H, W], b[N, C, H, W] -> out[N, C, H, W]", backward=SSIMMapBackward)
+@hl.generator(name="ssim_map")
+class ssim_map:
+    """SSIM at every pixel, over an 11 x 11 Gaussian window of the zero-padded images."""
+
+    a = hl.InputBuffer(None, 4)
+    b = hl.InputBuffer(None, 4)
+    data_range = hl.InputScalar(None)
+    out = hl.OutputBuffer(None, 4)
+
+    def generate(self: hl.Generator) -> None:
+        self.similarity = Similarity(self.a, self.b, self.data_range, self.target())
+        self.similarity.define_map(self.out)
+
+    def schedule(self: hl.Generator) -> None:
+        apply_schedules(self, self.a.type(), [self.similarity])
