@@ -56,7 +56,7 @@ def report_pointwise(
     return eager_time / our_time
 
 
-def forward(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+def forward(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> object:
     with torch.no_grad():
         return function(*inputs)
 
@@ -68,7 +68,7 @@ def both_passes(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> ob
 
 def report_imaging(side: int, rounds: int) -> None:
     image = (1, 3, side, side)
-    shapes = {
+    shapes: dict[str, list[tuple[int, ...]]] = {
         "bilateral_slice_apply": [(1, 12, 8, 16, 16), (1, side, side), image],
         "pixel_conv": [image, (1, 25, side, side)],
         "ssim_map": [image, image],

@@ -1,7 +1,7 @@
 """Every built-in operator, with small inputs and a reference that runs on the CPU."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -24,10 +24,20 @@ class Case:
     def inputs(
         self, device: torch.device | str, dtype: torch.dtype = torch.float32, seed: int = 0
     ) -> list[Tensor]:
-        """Leaves that require a gradient, between 0.1 and 0.9."""
+        """Leaves between 0 and 1. Being odd 192ths, they miss the kinks of slicing, at sixths."""
         random = torch.Generator().manual_seed(seed)
-        values = (torch.rand(shape, generator=random, dtype=torch.float64) for shape in self.shapes)
-        return [(0.1 + 0.8 * value).to(dtype).to(device).requires_grad_() for value in values]
+        odd = (2 * torch.randint(96, shape, generator=random) + 1 for shape in self.shapes)
+        return [(each.double() / 192).to(dtype).to(device).requires_grad_() for each in odd]
+
+    def resized(self, height: int, width: int) -> "Case":
+        """With larger planes. A bilateral grid and broadcast operands stay as they are."""
+        planes = (_MATRIX, _IMAGE[-2:])
+        shapes = [(*s[:-2], height, width) if s[-2:] in planes else s for s in self.shapes]
+        return replace(self, shapes=shapes)
+
+    def uninitialized_inputs(self) -> list[Tensor]:
+        """For calls that are captured and never replayed, at sizes too slow to simulate."""
+        return [torch.empty(shape, device="cuda", requires_grad=True) for shape in self.shapes]
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The output, then the gradient of each input."""

@@ -8,19 +8,12 @@ from tests.cuda.cases import IMAGING, Case, every_case, over
 
 pytestmark = pytest.mark.hardware
 
-
-def enlarged(case: Case) -> Case:
-    """With planes of 301 by 517, which take many blocks and fill none of the edge ones."""
-    shapes = [
-        (*shape[:-2], 301, 517) if shape[-2:] in [(3, 5), (5, 6)] else shape
-        for shape in case.shapes
-    ]
-    return Case(case.name, case.function, shapes, case.reference)
+PLANE = 301, 517  # Many blocks, and none of those at the edges full.
 
 
 @every_case
 def test_100_repeats_give_the_same_bits(case: Case) -> None:
-    case = enlarged(case)
+    case = case.resized(*PLANE)
     inputs = case.inputs("cuda")
     first = case.run(inputs)
     for _ in range(100):
@@ -29,7 +22,7 @@ def test_100_repeats_give_the_same_bits(case: Case) -> None:
 
 @over(IMAGING)
 def test_large_images(case: Case) -> None:
-    case = enlarged(case)
+    case = case.resized(*PLANE)
     case.check(case.inputs("cuda", torch.float64))
 
 

@@ -58,6 +58,14 @@ def test_a_freed_one_is_reused_by_its_own_stream_alone(
     assert first_kernels_arguments(one) != first_kernels_arguments(other)
 
 
+def test_an_automatic_schedules_running_sums_need_no_scratch(user_operators: ModuleType) -> None:
+    a, b = torch.randn(2, 3, 20, 20, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    out = user_operators.batched_product(a, b)
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    torch.testing.assert_close(out.cpu(), a.cpu() @ b.cpu())
+
+
 def test_an_empty_one(sum_of_multiples: Operator, values: torch.Tensor) -> None:
     assert torch.equal(sum_of_multiples(values, 0), torch.zeros_like(values))
 

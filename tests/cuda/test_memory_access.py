@@ -1,5 +1,7 @@
 """Alignment, access width, bounds and the limits of a grid."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -22,6 +24,14 @@ def whole_numbers(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tens
 @pytest.mark.usefixtures("exact_allocations")
 def test_values_and_gradients_within_exact_bounds(case: Case, dtype: torch.dtype) -> None:
     case.check(case.inputs("cuda", dtype))
+
+
+@over(IMAGING)
+@pytest.mark.usefixtures("exact_allocations")
+@pytest.mark.parametrize("plane", [(1, 1), (33, 70), (70, 2)], ids=str)
+def test_whole_and_partial_tiles_within_exact_bounds(case: Case, plane: tuple[int, int]) -> None:
+    case = case.resized(*plane)
+    case.check(case.inputs("cuda"))
 
 
 @every_dtype
@@ -68,21 +78,35 @@ def test_any_dimension_may_be_longer_than_a_grids_y_and_z(long_dimension: int) -
     assert torch.equal(ht.add(a, b), a + b)
 
 
+def capture_both_passes(case: Case, inputs: list[torch.Tensor]) -> None:
+    """Capturing checks the launches and makes the allocations, but runs nothing."""
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        output = case.function(*inputs)
+        torch.autograd.grad(output, inputs, output.detach())
+
+
 @over(IMAGING)
 @pytest.mark.simulator
 @pytest.mark.parametrize("dimension", ["batch", "height"])
 def test_imaging_launches_stay_within_a_grids_limits(case: Case, dimension: str) -> None:
-    """The launches are checked as they are captured, and take too long to simulate."""
     if dimension == "batch":
-        shapes = [(PAST_GRID_Y, *shape[1:]) for shape in case.shapes]
+        case = replace(case, shapes=[(PAST_GRID_Y, *shape[1:]) for shape in case.shapes])
     else:
-        rows = 32 * PAST_GRID_Y  # Past the limit even in tiles.
-        shapes = [s if len(s) == 5 else (*s[:-2], rows, s[-1]) for s in case.shapes]
-    inputs = [torch.empty(shape, device="cuda", requires_grad=True) for shape in shapes]
-    with control.record() as recording, torch.cuda.graph(torch.cuda.CUDAGraph()):
-        output = case.function(*inputs)
-        torch.autograd.grad(output, inputs, torch.empty_like(output))
+        case = case.resized(32 * PAST_GRID_Y, 6)  # Past the limit even in tiles.
+    with control.record() as recording:
+        capture_both_passes(case, case.uninitialized_inputs())
     assert len(recording.launches) > 1
+
+
+@over(IMAGING)
+@pytest.mark.simulator
+def test_imaging_scratch_memory_is_in_proportion_to_the_inputs(case: Case) -> None:
+    """Halide moves a thread's own buffers to global memory if it cannot bound their size."""
+    inputs = case.resized(1080, 1920).uninitialized_inputs()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    capture_both_passes(case, inputs)
+    assert torch.cuda.max_memory_allocated() - before < 4 * sum(each.nbytes for each in inputs)
 
 
 def test_more_dimensions_than_the_kernel_has() -> None:

@@ -100,11 +100,12 @@ def test_corners_of_the_instruction_set(body: str, bits: int, counter: torch.Ten
         ("ld.global.b32 %r0, [%rd0+16];", "cuda:0", "out-of-bounds"),
         ("st.global.b32 [%rd0+-4], %r0;", "cuda:0", "out-of-bounds"),
         ("st.shared.b32 [0], %r0;", "cuda:0", "out-of-bounds"),
+        ("trap;", "cuda:0", "trapped"),
         (INCREMENT, "cuda:1", "foreign"),
         (INCREMENT, "cpu", "foreign"),
     ],
 )
-def test_a_bad_access_surfaces_at_the_next_wait(body: str, device: str, fault: str) -> None:
+def test_a_fault_surfaces_at_the_next_wait(body: str, device: str, fault: str) -> None:
     torch.cuda.synchronize()  # Makes a context current.
     tensor = torch.zeros(4, device=device)
     assert launch(body, tensor) == SUCCESS

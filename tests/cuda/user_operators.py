@@ -80,3 +80,18 @@ class library_functions:
         functions = [hl.log, hl.sin, hl.cos, hl.tanh, hl.sqrt]
         results = [hl.exp(-value), hl.pow(value, 1 / (1 + value)), *(f(value) for f in functions)]
         self.out[x, y] = hl.mux(y, results)
+
+
+@ht.operator("a[N, H, K], b[N, K, W] -> out[N, H, W]", backward=False)
+@hl.generator(name="cuda_test_batched_product")
+class batched_product:
+    """Scheduled automatically."""
+
+    a = hl.InputBuffer(None, 3)
+    b = hl.InputBuffer(None, 3)
+    out = hl.OutputBuffer(None, 3)
+
+    def generate(self):
+        x, y, n = hl.vars("x y n")
+        k = hl.RDom([(0, self.a.dim(0).extent())])
+        self.out[x, y, n] = hl.sum(self.a[k.x, y, n] * self.b[x, k.x, n])

@@ -273,6 +273,7 @@ Handler address_conversion(Modifiers& modifiers, Instruction& instruction) {
 Handler choose_handler(Modifiers& modifiers, size_t destinations, Instruction& instruction) {
   const std::string_view name = modifiers.take_first();
   if (name == "bra") return branch;
+  if (name == "trap") return trap;
   if (name == "exit") return stop<Thread::State::kExited>;
   if (name == "bar" && modifiers.take("sync")) return stop<Thread::State::kAtBarrier>;
 

@@ -81,6 +81,8 @@ void stop(Thread& thread, const Instruction&) {
   thread.state = kState;
 }
 
+inline void trap(Thread&, const Instruction&) { throw Error(kLaunchFailed, "a kernel trapped"); }
+
 // Arithmetic. An operation is a lambda of one to three values.
 
 template <typename T, typename Operation>

@@ -18,6 +18,7 @@ namespace simulator {
   X(kNotFound, 500, "CUDA_ERROR_NOT_FOUND")                            \
   X(kIllegalAddress, 700, "CUDA_ERROR_ILLEGAL_ADDRESS")                \
   X(kMisalignedAddress, 716, "CUDA_ERROR_MISALIGNED_ADDRESS")          \
+  X(kLaunchFailed, 719, "CUDA_ERROR_LAUNCH_FAILED")                    \
   X(kNotSupported, 801, "CUDA_ERROR_NOT_SUPPORTED")                    \
   X(kForbiddenInCapture, 900, "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED") \
   X(kCaptureInvalidated, 901, "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED") \
