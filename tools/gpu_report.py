@@ -23,7 +23,7 @@ from pathlib import Path
 PROJECT = Path(__file__).resolve().parents[1]
 BUNDLE_NAME = "halide-torch-gpu"
 LARGEST_BUNDLE = 40_000_000
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
 SANITIZED_TESTS = ["tests/cuda/test_memory_access.py", "tests/cuda/test_graphs.py"]
 DESCRIBE_MACHINE = """
 import platform, sys, torch
@@ -36,15 +36,16 @@ for index in range(torch.cuda.device_count()):
 
 
 def make_bundle(path: Path) -> None:
-    """The tracked sources, and the generated libraries that spare the host from needing Halide."""
+    """The sources, and the generated libraries that spare the host from needing Halide."""
     if subprocess.run(
         [sys.executable, PROJECT / "build_ops.py", "--check"], check=False
     ).returncode:
         sys.exit("error: build/ops is missing or out of date; run `python build_ops.py`")
-    tracked = subprocess.check_output(["git", "ls-files", "-z"], cwd=PROJECT, text=True)
+    list_sources = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    sources = subprocess.check_output(list_sources, cwd=PROJECT, text=True).split("\0")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, "w:gz") as bundle:
-        for name in (*filter(None, tracked.split("\0")), "build/ops"):
+        for name in (*(name for name in sources if (PROJECT / name).is_file()), "build/ops"):
             bundle.add(PROJECT / name, f"{BUNDLE_NAME}/{name}")
     size = path.stat().st_size
     print(f"{path}: {size / 1e6:.1f} MB")

@@ -102,7 +102,7 @@ def test_imaging_launches_stay_within_a_grids_limits(case: Case, dimension: str)
 @pytest.mark.simulator
 def test_imaging_scratch_memory_is_in_proportion_to_the_inputs(case: Case) -> None:
     """Halide moves a thread's own buffers to global memory if it cannot bound their size."""
-    inputs = case.resized(1080, 1920).uninitialized_inputs()
+    inputs = case.resized(4096, 256).uninitialized_inputs()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     capture_both_passes(case, inputs)
