@@ -10,10 +10,11 @@ from . import targets
 from .cache import Cache, Entry
 from .declaration import Declaration
 from .errors import BuildError, Refusal
+from .extern_stages import build_kernel, verify
 from .isolation import Job, run_isolated
-from .kernel import KernelRequest, build_kernel, build_runtime
+from .kernel import KernelRequest, build_runtime
 from .linking import Library
-from .verification import Example, derived_steps, verify
+from .verification import Example, derived_steps
 
 
 def derivative_paths(spec: OperatorSpec) -> Iterator[DerivativePath]:

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,12 @@ from .._spec import KernelId, KernelTraits, Manifest
 from .cache import Cache, Entry, digest, user_cache_folder
 from .declaration import Declaration
 from .errors import BuildError
+from .extern import ExternCode
+from .extern_stages import build_kernel, verify
 from .isolation import Job, TimedOut, run_isolated
-from .kernel import KernelRequest, build_kernel, build_runtime
+from .kernel import KernelRequest, build_runtime
 from .linking import SHARED_SUFFIX, Library
-from .verification import Example, derived_steps, verify
+from .verification import Example, derived_steps
 
 AUTOSCHEDULER_SECONDS = 60.0
 _QUIET_SECONDS = 3.0
@@ -56,7 +58,7 @@ def build_autoscheduled_library(
 def _build(
     request: KernelRequest, cache: Cache, checks: Sequence[Job], time_limit: float | None = None
 ) -> Path:
-    jobs = [*checks, functools.partial(build_kernel, request, cache)]
+    jobs: list[Job] = [*checks, functools.partial(build_kernel, request, cache)]
     jobs.append(functools.partial(build_runtime, cache))
     *_, kernel, runtime = _run(request, jobs, time_limit)
     if kernel.built and request.kernel.dtype == "float64" and not request.kernel.path:
@@ -65,12 +67,24 @@ def _build(
 
     manifest = Manifest([], {request.kernel: (0, KernelTraits(*kernel.facts["traits"]))}, {})
     library = Library(manifest, [kernel], runtime)
-    name = f"library_{digest(library.wrapper_source(), runtime.name)}"
+    if kernel.facts["stages"]:  # As a job, which announces itself: torch's headers are slow.
+        (entry,) = _run(request, [functools.partial(_link_extern, request, library, cache)], None)
+        return entry.file(SHARED_SUFFIX)
     try:
-        entry = cache.get(name, lambda folder: library.link(folder / (name + SHARED_SUFFIX)))
+        return _link(library, cache, library.link).file(SHARED_SUFFIX)
     except BuildError as error:
         raise BuildError(f"cannot build {request.describe()}: {error}") from None
-    return entry.file(SHARED_SUFFIX)
+
+
+def _link(library: Library, cache: Cache, link: Callable[[Path], None], *key: str) -> Entry:
+    name = f"library_{digest(library.wrapper_source(), library.runtime.name, *key)}"
+    return cache.get(name, lambda folder: link(folder / (name + SHARED_SUFFIX)))
+
+
+def _link_extern(request: KernelRequest, library: Library, cache: Cache) -> Entry:
+    code = ExternCode(request.declaration, request.kernel.target == "cuda")
+    link = functools.partial(code.link, library, cache=cache, relocatable=False)
+    return _link(library, cache, link, code.fingerprint())
 
 
 def _run(request: KernelRequest, jobs: Sequence[Job], time_limit: float | None) -> list[Entry]:

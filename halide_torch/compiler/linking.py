@@ -1,14 +1,14 @@
 """Wraps static libraries in the launcher's table, and links them into a shared library."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
 import halide as hl
 
-from .._spec import Manifest
+from .._spec import KernelId, Manifest
 from . import targets
 from .cache import Entry
 from .toolchain import run_compiler
@@ -31,6 +31,13 @@ class Library:
     def archives(self, host: str = targets.HOST) -> list[Path]:
         return [entry.file(targets.archive_suffix(host)) for entry in (*self.kernels, self.runtime)]
 
+    def part(self, wanted: Callable[[KernelId], bool]) -> "Library":
+        """The wanted kernels alone, under a manifest that names nothing else."""
+        chosen = {id_: place for id_, place in self.manifest.kernels.items() if wanted(id_)}
+        indices = sorted({index for index, _ in chosen.values()})
+        places = {id_: (indices.index(index), traits) for id_, (index, traits) in chosen.items()}
+        return Library(Manifest([], places, {}), [self.kernels[i] for i in indices], self.runtime)
+
     def wrapper_source(self) -> str:
         names = [kernel.name for kernel in self.kernels]
         return template("library.cpp.in").substitute(
@@ -42,12 +49,14 @@ class Library:
             manifest=",".join(map(str, self.manifest.to_json().encode())),
         )
 
-    def link(self, output: Path, extra_arguments: Sequence[str | Path] = ()) -> None:
+    def link(
+        self, output: Path, objects: Sequence[Path] = (), libraries: Sequence[str | Path] = ()
+    ) -> None:
         wrapper = output.with_name("wrapper.cpp")
         wrapper.write_text(self.wrapper_source())
         includes = [f"-I{folder}" for folder in (HALIDE_INCLUDE, LAUNCHER_INCLUDE)]
         if sys.platform == "win32":
-            flags = ["/nologo", "/LD", "/std:c++17", f"/Fe:{output}"]
+            flags = ["/nologo", "/LD", "/MD", "/std:c++17", f"/Fe:{output}"]
         else:
             flags = ["-shared", "-fPIC", "-std=c++17", "-fvisibility=hidden", "-pthread"]
             flags += ["-o", str(output)]
@@ -56,8 +65,7 @@ class Library:
                 flags += ["-Wl,-exported_symbol,_halide_torch_library"]
             else:
                 flags += ["-Wl,--exclude-libs,ALL,--gc-sections,--no-undefined", "-s"]
-                extra_arguments = [*extra_arguments, "-ldl"]
-        run_compiler(
-            [*flags, *includes, wrapper, *self.archives(), *extra_arguments], output.parent
-        )
+                libraries = [*libraries, "-ldl"]
+        inputs = [wrapper, *objects, *self.archives(), *libraries]
+        run_compiler([*flags, *includes, *inputs], output.parent)
         wrapper.unlink()

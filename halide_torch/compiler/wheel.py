@@ -1,6 +1,7 @@
 """Packs a file's operators into a wheel whose users need neither Halide nor a compiler."""
 
 import importlib.util
+import json
 import keyword
 import re
 import sys
@@ -10,14 +11,16 @@ from pathlib import Path
 
 from wheel.wheelfile import WheelFile
 
-from .._spec import FORMAT_VERSION, OperatorSpec
+from .._spec import FORMAT_VERSION, KernelId, OperatorSpec
 from .._version import VERSION
 from .ahead_of_time import build_library
+from .cache import Cache
 from .declaration import Declaration
 from .discovery import declarations_in
-from .errors import BuildError
+from .errors import BuildError, Refusal
+from .extern import ExternCode
 from .first_use import open_cache
-from .linking import SHARED_SUFFIX, template
+from .linking import SHARED_SUFFIX, Library, template
 
 _VERSION_PATTERN = r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9]+(\.[a-z0-9]+)*)?"
 # The package's name is also its namespace in torch.ops.
@@ -43,14 +46,15 @@ def build_wheel(source: Path, name: str, version: str, folder: Path) -> Path:
         raise BuildError(f"the version must look like 1.2.0, got {version!r}")
     declarations = _load(source)
     specs = [declaration.spec for declaration in declarations]
-    library = build_library(declarations, open_cache())
+    cache = open_cache()
+    library = build_library(declarations, cache)
 
     tag = "py3-none-" + re.sub(r"[-.]", "_", sysconfig.get_platform())
     with tempfile.TemporaryDirectory() as temporary:
         package, info = Path(temporary, name), Path(temporary, f"{name}-{version}.dist-info")
         package.mkdir()
         info.mkdir()
-        library.link(package / f"kernels{SHARED_SUFFIX}")
+        _link(library, declarations, package, cache)
         (package / "py.typed").touch()
         (package / "__init__.py").write_text(
             template("package.py.in").substitute(
@@ -73,6 +77,43 @@ def build_wheel(source: Path, name: str, version: str, folder: Path) -> Path:
         with WheelFile(path, "w") as archive:
             archive.write_files(temporary)
     return path
+
+
+def _link(library: Library, declarations: list[Declaration], package: Path, cache: Cache) -> None:
+    """Kernels with extern stages are tied to this torch, so they get libraries of their own."""
+    groups: dict[tuple[str, bool], list[KernelId]] = {}
+    for kernel, (index, _) in library.manifest.kernels.items():
+        if library.kernels[index].facts["stages"]:
+            groups.setdefault((kernel.operator, kernel.target == "cuda"), []).append(kernel)
+    portable = library.part(lambda kernel: not any(kernel in group for group in groups.values()))
+    portable.manifest.operators = library.manifest.operators
+    portable.manifest.refusals = library.manifest.refusals
+
+    by_key = {declaration.spec.key: declaration for declaration in declarations}
+    records = []
+    for (key, cuda), kernels in groups.items():
+        try:
+            code = ExternCode(by_key[key], cuda)
+        except Refusal as refusal:
+            print(f"warning: {key}: {refusal}", file=sys.stderr)
+            portable.manifest.refusals |= dict.fromkeys(kernels, str(refusal))
+            continue
+        file = f"extern_{key}_{'cuda' if cuda else 'cpu'}{SHARED_SUFFIX}"
+        code.link(library.part(kernels.__contains__), package / file, cache, relocatable=True)
+        site = code.torch.folder.parent
+        needs = [path.relative_to(site) for path in code.installed if path.is_relative_to(site)]
+        records.append(
+            {
+                "file": file,
+                "kernels": kernels,
+                "torch": code.torch.version,
+                "cuda": code.torch.cuda if cuda else None,
+                "needs": [path.as_posix() for path in needs if path.suffix != ".lib"],
+            }
+        )
+    if records:
+        (package / "extern.json").write_text(json.dumps(records))
+    portable.link(package / f"kernels{SHARED_SUFFIX}")
 
 
 def _load(source: Path) -> list[Declaration]:
