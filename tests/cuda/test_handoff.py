@@ -87,10 +87,14 @@ def test_a_0d_cpu_tensor_mixes_with_cuda_tensors() -> None:
     )
 
 
-@pytest.mark.parametrize("other", ["cpu", "cuda:1"])
-def test_tensors_on_different_devices_are_refused(other: str, second_device: torch.device) -> None:
+def test_any_other_cpu_tensor_is_refused() -> None:
     with pytest.raises(RuntimeError, match="device"):
-        ht.add(torch.ones(3, device="cuda:0"), torch.ones(3, device=other))
+        ht.add(torch.ones(3, device="cuda"), torch.ones(3))
+
+
+def test_tensors_on_two_gpus_are_refused(second_device: torch.device) -> None:
+    with pytest.raises(RuntimeError, match="device"):
+        ht.add(torch.ones(3, device="cuda:0"), torch.ones(3, device=second_device))
 
 
 @pytest.mark.simulator

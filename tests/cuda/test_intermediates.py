@@ -33,8 +33,10 @@ def no_garbage() -> None:
 
 @pytest.mark.parametrize("index", [0, 1])
 def test_they_are_counted_on_the_inputs_device_and_given_back(
-    sum_of_multiples: Operator, index: int, second_device: torch.device
+    sum_of_multiples: Operator, index: int
 ) -> None:
+    if index >= torch.cuda.device_count():
+        pytest.skip("needs two CUDA devices")
     values = torch.randn(SIZE, device=f"cuda:{index}")
     before = torch.cuda.memory_allocated(index)
     torch.cuda.reset_peak_memory_stats(index)

@@ -37,7 +37,6 @@ class Recording:
 def library() -> ctypes.CDLL:
     process = ctypes.CDLL(None)
     process.simulator_report.restype = ctypes.c_char_p
-    process.simulator_last_reason.restype = ctypes.c_char_p
     process.simulator_cancel_failure.restype = ctypes.c_bool
     return process
 

@@ -9,6 +9,7 @@
 namespace simulator {
 namespace {
 
+thread_local Status last_failure = kSuccess;
 thread_local char reason[512];
 
 Sabotage sabotage_named(std::string_view name) {
@@ -70,15 +71,16 @@ Status serve(const char* call, const std::function<void(Machine&)>& body) {
     std::snprintf(reason, sizeof reason, "%s (simulated %s)", error.what(), call);
     // The driver has no way to return a reason, and these ones are hard to guess.
     if (error.status == kInvalidPtx) std::fprintf(stderr, "simulator: %s\n", error.what());
-    return error.status;
+    return last_failure = error.status;
   }
 }
 
-const char* last_reason() { return reason; }
+const char* reason_for(Status status) {
+  // Any other status came from the real libcudart, which finds no driver that it can use.
+  return status == last_failure ? reason : "the simulator lacks this call";
+}
 
 // For control.py.
-
-SIMULATOR_EXPORT const char* simulator_last_reason() { return reason; }
 
 SIMULATOR_EXPORT int simulator_context_depth() { return this_thread().contexts.size(); }
 

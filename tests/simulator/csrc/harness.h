@@ -47,8 +47,8 @@ Harness& harness();
 // The body of every entry point: takes the lock, counts the call, and turns an Error to a status.
 Status serve(const char* call, const std::function<void(Machine&)>& body);
 
-// Why this thread's last failed call failed.
-const char* last_reason();
+// Why this thread's last call failed with `status`.
+const char* reason_for(Status status);
 
 }  // namespace simulator
 

@@ -95,6 +95,7 @@ class Machine {
   void begin_capture(Stream& stream);
   Graph* end_capture(Stream& stream);
 
+  std::map<void*, size_t> pinned;
   // A kernel's fault surfaces at the next wait. Unlike a GPU's, it does not outlive that.
   std::optional<Error> pending_fault;
   std::array<std::array<int, 2>, kDeviceCount> compute_capability;

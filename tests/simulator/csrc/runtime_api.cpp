@@ -14,6 +14,15 @@ namespace {
 constexpr int kVersion = 13000;
 enum CaptureStatus { kNotCapturing, kCapturing, kInvalidated };
 
+enum MemoryType : int { kUnregistered, kPinned, kDevice };
+
+struct PointerAttributes {
+  MemoryType type;
+  int device;
+  void* device_address;
+  void* host_address;
+};
+
 // The leading fields of cudaDeviceProp. CUDA 13 dropped two fields from among them.
 struct CommonProperties {
   char name[256];
@@ -84,7 +93,7 @@ SIMULATOR_EXPORT Status cudaGetLastError() {
   return std::exchange(this_thread().last_status, kSuccess);
 }
 SIMULATOR_EXPORT const char* cudaGetErrorName(Status status) { return name_of(status); }
-SIMULATOR_EXPORT const char* cudaGetErrorString(Status) { return last_reason(); }
+SIMULATOR_EXPORT const char* cudaGetErrorString(Status status) { return reason_for(status); }
 
 SIMULATOR_EXPORT Status cudaLaunchKernel() {
   return serve_runtime(__func__, [&](Machine&) {
@@ -161,11 +170,30 @@ SIMULATOR_EXPORT Status cudaFree(void* address) {
 }
 
 SIMULATOR_EXPORT Status cudaHostAlloc(void** address, size_t bytes, unsigned) {
-  return serve_runtime(__func__, [&](Machine&) { *address = malloc(bytes); });
+  return serve_runtime(__func__,
+                       [&](Machine& machine) { machine.pinned[*address = malloc(bytes)] = bytes; });
 }
 
 SIMULATOR_EXPORT Status cudaFreeHost(void* address) {
-  return serve_runtime(__func__, [&](Machine&) { free(address); });
+  return serve_runtime(__func__, [&](Machine& machine) {
+    machine.pinned.erase(address);
+    free(address);
+  });
+}
+
+SIMULATOR_EXPORT Status cudaPointerGetAttributes(PointerAttributes* attributes, void* address) {
+  return serve_runtime(__func__, [&](Machine& machine) {
+    *attributes = {kUnregistered, -1, nullptr, address};
+    for (const auto& [block, bytes] : machine.pinned) {
+      const ptx::Range range{reinterpret_cast<uint64_t>(block), bytes};
+      if (range.holds(reinterpret_cast<uint64_t>(address), 1))
+        *attributes = {kPinned, 0, address, address};
+    }
+    for (int device = 0; device < kDeviceCount; ++device) {
+      if (machine.primary_context(device).owns(address))
+        *attributes = {kDevice, device, address, nullptr};
+    }
+  });
 }
 
 SIMULATOR_EXPORT Status cudaMemGetInfo(size_t* available, size_t* total) {
