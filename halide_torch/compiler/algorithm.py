@@ -10,6 +10,7 @@ import halide as hl
 from .._signature import evaluate
 from .._spec import Argument, DerivativePath, OperatorSpec, masked
 from . import dtypes, halide_internals
+from .corrections import corrected_derivatives
 from .declaration import Declaration, backward_members
 from .errors import BuildError, Refusal
 from .stages import stages_of
@@ -77,8 +78,11 @@ def build_algorithm(
         for name, a in outputs.items()
     }
     derived = len(path) > written_order
-    scheduled = keep_schedule and not derived
-    with contextlib.nullcontext() if scheduled else halide_internals.scheduling_ignored():
+    with contextlib.ExitStack() as adjustments:
+        if derived or not keep_schedule:
+            adjustments.enter_context(halide_internals.scheduling_ignored())
+        if derived:
+            adjustments.enter_context(corrected_derivatives())
         instance = halide_internals.run_generator(generator, target, members | funcs)
     for name, func in funcs.items():
         if not func.defined():
@@ -94,6 +98,14 @@ def build_algorithm(
     for order in range(written_order, len(path)):
         algorithm.outputs = _differentiate(algorithm, spec.derivative(path[:order]), path[order])
     return algorithm
+
+
+def describe_algorithm(declaration: Declaration) -> str:
+    """The forward pass as text, the same whichever numbers Halide gave its automatic names."""
+    algorithm = build_algorithm(declaration, (), declaration.spec.dtypes[-1], hl.get_host_target())
+    stages = [stage for its in stages_of(algorithm.outputs).values() for stage in its]
+    numbering = re.compile(r"(?<=\b[a-z])\d+\b|[$_]\d+\b")
+    return "\n".join(sorted(numbering.sub("", f"{stage.place} = {stage.text}") for stage in stages))
 
 
 def _add_tensor(algorithm: Algorithm, tensor: Argument, strided: bool) -> Any:

@@ -14,15 +14,20 @@ from .._signature import evaluate
 from .._spec import KernelId, KernelTraits, mask_of
 from . import halide_internals, targets
 from .algorithm import Algorithm, build_algorithm
-from .auto_schedule import schedule_automatically
 from .cache import Cache, Entry, digest
+from .cpu_schedule import schedule_for_cpu
 from .declaration import Declaration
 from .errors import Refusal
+from .gpu_schedule import schedule_for_gpu
+from .placement import Placement
 from .pointwise_schedule import CPU_RANK, GPU_RANK, schedule_pointwise
 
 _HALIDE_VERSION = metadata.version("halide")
 _ESTIMATED_EXTENT = 256
 _KERNEL_TEXT = re.compile("cuda_buf|cuda_gpu_source_kernels")  # Halide's own Buffers, for the PTX.
+_BUFFER = r"(?:\(.*?\))?([\w$]+)\.buffer"
+_WRITTEN_ON_HOST = re.compile(rf"_halide_buffer_set_host_dirty\({_BUFFER}, \(uint1\)1")
+_READ_ON_HOST = re.compile(rf"halide_copy_to_host\({_BUFFER}")
 _READABLE_FILES = {
     "stmt": hl.OutputFileType.conceptual_stmt,
     "assembly": hl.OutputFileType.assembly,
@@ -161,7 +166,11 @@ def _schedule(algorithm: Algorithm, declaration: Declaration, target: Any) -> li
         point = tuple(hl.Var(f"x{index}") for index in range(func.dimensions()))
         outputs.append(hl.Func(f"{func.name()}_stored"))
         outputs[-1][point] = func[point]
-    schedule_automatically(outputs, algorithm.values, target)
+    placement = Placement(outputs, algorithm.values)
+    if target.has_gpu_feature():
+        schedule_for_gpu(placement)
+    else:
+        schedule_for_cpu(placement, target)
     return outputs
 
 
@@ -213,10 +222,7 @@ def _lower_for_cuda(
             f"it embeds the Buffer '{embedded[0]}', which Halide would upload to one device only; "
             "pass it as an input. The CPU operator still works."
         )
-    on_host = re.search(
-        r"_halide_buffer_set_host_dirty\(\(.*?\)([\w$]+)\.buffer, \(uint1\)1", statement
-    )
-    on_host = on_host or re.search(r"halide_copy_to_host\(\(.*?\)([\w$]+)\.buffer", statement)
+    on_host = _WRITTEN_ON_HOST.search(statement) or _READ_ON_HOST.search(statement)
     if on_host:
         raise Refusal(
             f"the stage '{on_host[1]}' is computed or read on the host, which needs a copy and a "

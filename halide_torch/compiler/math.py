@@ -10,6 +10,8 @@ import halide as hl
 
 Expr: TypeAlias = Any
 
+_plain_max = hl.max  # Bound now, since corrections.py replaces the name.
+
 
 def constant(value: float, like: Any) -> Expr:
     """`value` in the type of `like`, a type or an expression. A bare 0.1 is always float32."""
@@ -19,13 +21,13 @@ def constant(value: float, like: Any) -> Expr:
 
 def abs(x: Expr) -> Expr:
     """Like torch.abs: the gradient at 0 is 0."""
-    x = hl.Expr(x)
+    x = as_expr(x)
     return hl.select(_positive(x), x, _positive(-x), -x, _from_bits(_bits(x) & ~_sign(x), x))
 
 
 def relu(x: Expr) -> Expr:
     """Like torch.relu: NaN passes through, and the gradient at 0 is 0."""
-    x = hl.Expr(x)
+    x = as_expr(x)
     return hl.select(hl.is_nan(x) | _positive(x), x, constant(0, x))
 
 
@@ -43,7 +45,7 @@ def minimum(a: Expr, b: Expr) -> Expr:
 
 def exp(x: Expr) -> Expr:
     """Like torch.exp, for NaN, infinities and overflow too."""
-    x = hl.Expr(x)
+    x = as_expr(x)
     if x.type().bits() == 64:  # The C library's.
         return hl.exp(x)
     # Halide's float32 exp holds for normal results only; halving reaches the ends of the range.
@@ -55,7 +57,7 @@ def exp(x: Expr) -> Expr:
 
 def log(x: Expr) -> Expr:
     """Like torch.log, for NaN, infinity and subnormals too."""
-    x = hl.Expr(x)
+    x = as_expr(x)
     if x.type().bits() == 64:
         return hl.log(x)
     subnormal = x < 2.0**-126
@@ -66,11 +68,13 @@ def log(x: Expr) -> Expr:
 
 def sigmoid(x: Expr) -> Expr:
     """Like torch.sigmoid: neither the value nor the gradient overflows."""
-    x = hl.Expr(x)
+    x = as_expr(x)
     positive = _positive(x)
-    decay = exp(hl.select(positive, -x, x))
-    share = decay / (1 + decay)
-    return hl.select(positive, 1 - share, share)
+    exponent = hl.select(positive, -x, x)
+    floor = constant(-100 if x.type().bits() == 32 else -800, x)  # exp gives 0 below it.
+    decay = hl.exp(_plain_max(exponent, floor))
+    share = 1 / (1 + decay)
+    return hl.select(hl.is_nan(x), x * x, positive, share, decay * share)
 
 
 def amax(x: Expr) -> Expr:
@@ -78,27 +82,31 @@ def amax(x: Expr) -> Expr:
 
     Halide cannot differentiate hl.maximum.
     """
-    x = hl.Expr(x)
-    bits, top = _bits(x + 0), ~_sign(x)
+    x = as_expr(x)
+    bits, top = _bits(x), ~_sign(x)
     # Integers that sort as the floats do. The flip is its own inverse.
     rank = hl.select(hl.is_nan(x), top, bits < 0, bits ^ top, bits)
     best = hl.maximum(rank)
     largest = _from_bits(hl.select(best < 0, best ^ top, best), x)
     # The ties' distance from the maximum is zero, but carries the gradient.
     offset = hl.select(hl.is_finite(largest), largest, constant(0, x))
-    tied = rank == best
+    tied = (x == largest) | hl.is_nan(largest)
     distance = hl.sum(hl.select(tied, x - offset, constant(0, x)))
-    share = _detached(1 / hl.cast(x.type(), hl.sum(hl.cast(hl.Int(32), tied))))
-    return offset + distance * share
+    ties = hl.cast(x.type(), hl.sum(hl.cast(hl.Int(32), x == largest)))
+    return offset + distance * hl.select(hl.is_nan(largest), largest, 1 / ties)
+
+
+def as_expr(x: Any) -> Expr:
+    return x if isinstance(x, hl.Expr) else hl.Expr(x)
 
 
 def _type_of(x: Expr) -> Any:
-    return (x if isinstance(x, hl.ImageParam | hl.Func) else hl.Expr(x)).type()
+    return (x if isinstance(x, hl.ImageParam | hl.Func) else as_expr(x)).type()
 
 
 def _same_type(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    a = constant(a, b) if isinstance(a, int | float) else hl.Expr(a)
-    return a, constant(b, a) if isinstance(b, int | float) else hl.Expr(b)
+    a = constant(a, b) if isinstance(a, int | float) else as_expr(a)
+    return a, constant(b, a) if isinstance(b, int | float) else as_expr(b)
 
 
 def _choose(a: Expr, b: Expr, a_wins: Expr, b_wins: Expr) -> Expr:

@@ -10,6 +10,7 @@ import halide as hl
 
 from . import dtypes
 from .algorithm import Algorithm
+from .loops import GUARD, fuse
 from .stages import funcs_of
 
 # The launcher merges dimensions and loops over any that remain. A GPU kernel takes more of them
@@ -18,29 +19,27 @@ CPU_RANK, GPU_RANK = 2, 4
 
 _ELEMENTS_PER_TASK = 32768
 _THREADS_PER_BLOCK = 256
-_GUARD = hl.TailStrategy.GuardWithIf  # Overlapping tails would apply an in-place call twice.
 
 
 def schedule_pointwise(algorithm: Algorithm, aligned: Any, target: Any) -> list[Any]:
-    """Returns the outputs in their storage type, scheduled."""
+    """Returns the pipeline's output: one Func, so that several results share loads and work."""
     point = tuple(hl.Var(f"x{index}") for index in range(algorithm.rank))
-    outputs = []
-    for value, argument in zip(algorithm.outputs, algorithm.spec.outputs, strict=True):
-        output = hl.Func(f"{argument.name}_stored")
-        output[point] = dtypes.store(value[point], argument.dtype or algorithm.dtype)
-        buffer = output.output_buffer()
+    pairs = list(zip(algorithm.outputs, algorithm.spec.outputs, strict=True))
+    output = hl.Func("stored")
+    output[point] = tuple(dtypes.store(f[point], a.dtype or algorithm.dtype) for f, a in pairs)
+    algorithm.constrain(output.output_buffers()[0], algorithm.spec.outputs[0])
+    for buffer in (*algorithm.buffers, *output.output_buffers()):
         buffer.dim(0).set_stride(hl.Expr())
-        algorithm.constrain(buffer, argument)
-        used = {func.name() for func in funcs_of([output])}
-        read = [b for b in algorithm.buffers if hl.Func(b).name() in used]
-        if target.has_gpu_feature():
-            _schedule_gpu(output, read, aligned)
-        else:
-            _schedule_cpu(output, read, target.natural_vector_size(value.type()))
-        outputs.append(output)
-    for buffer in algorithm.buffers:
-        buffer.dim(0).set_stride(hl.Expr())
-    return outputs
+
+    used = {func.name() for func in funcs_of([output])}
+    read = [buffer for buffer in algorithm.buffers if hl.Func(buffer).name() in used]
+    if target.has_gpu_feature():
+        _schedule_gpu(output, read, aligned)
+    else:
+        _schedule_cpu(
+            output, read, target.natural_vector_size(dtypes.compute_type(algorithm.dtype))
+        )
+    return [output]
 
 
 def _all(conditions: Sequence[Any]) -> Any:
@@ -50,15 +49,15 @@ def _all(conditions: Sequence[Any]) -> Any:
 def _schedule_cpu(output: Any, inputs: Sequence[Any], lanes: int) -> None:
     x, y = output.args()
     x_task, y_task, task = hl.vars("x_task y_task task")
-    stored = output.output_buffer()
+    results = output.output_buffers()
 
     # A task is a piece of one long row, or many short rows. A small tensor is a single task,
     # which the launcher runs without waking a thread.
-    width, height = stored.dim(0).extent(), stored.dim(1).extent()
+    width, height = results[0].dim(0).extent(), results[0].dim(1).extent()
     rows = hl.clamp(_ELEMENTS_PER_TASK // width, 1, height)
-    output.split(x, x_task, x, _ELEMENTS_PER_TASK, _GUARD).split(y, y_task, y, rows, _GUARD)
+    output.split(x, x_task, x, _ELEMENTS_PER_TASK, GUARD).split(y, y_task, y, rows, GUARD)
     output.reorder(x, y, x_task, y_task).fuse(x_task, y_task, task).parallel(task)
-    output.vectorize(x, lanes, _GUARD)
+    output.vectorize(x, lanes, GUARD)
 
     # Known strides turn gathers into vector loads (1) and hoisted broadcasts (0). A scale and a
     # bias per channel are two broadcasts; more cases would only add compile time.
@@ -66,13 +65,15 @@ def _schedule_cpu(output: Any, inputs: Sequence[Any], lanes: int) -> None:
     for count in range(min(most_broadcast + 1, max(len(inputs), 2))):
         for broadcast in itertools.combinations(range(len(inputs)), count):
             strides = [b.dim(0).stride() == int(i not in broadcast) for i, b in enumerate(inputs)]
-            output.specialize(_all([stored.dim(0).stride() == 1, *strides]))
+            output.specialize(
+                _all([*(result.dim(0).stride() == 1 for result in results), *strides])
+            )
 
 
 def _schedule_gpu(output: Any, inputs: Sequence[Any], aligned: Any) -> None:
     x, *outer = output.args()
     block, thread, lane = hl.vars("block thread lane")
-    stored = output.output_buffer()
+    results = output.output_buffers()
 
     # Contiguous data needs no index arithmetic, and each thread can move 128 bits of float32.
     # Halide takes the alignment for granted, and its compiler aborts on float64 vectors.
@@ -80,17 +81,16 @@ def _schedule_gpu(output: Any, inputs: Sequence[Any], aligned: Any) -> None:
         _all(
             [
                 aligned,
-                *(buffer.dim(0).stride() == 1 for buffer in (*inputs, stored)),
-                *(stored.dim(index).extent() == 1 for index in range(1, GPU_RANK)),
+                *(buffer.dim(0).stride() == 1 for buffer in (*inputs, *results)),
+                *(results[0].dim(index).extent() == 1 for index in range(1, GPU_RANK)),
             ]
         )
     )
-    if output.type() == hl.Float(32) and all(b.type() == hl.Float(32) for b in inputs):
-        flat.split(x, x, lane, 4, _GUARD).vectorize(lane)
-    elif output.type().bits() < 32:
-        flat.split(x, x, lane, 4, _GUARD).unroll(lane)
+    if all(buffer.type() == hl.Float(32) for buffer in (*inputs, *results)):
+        flat.split(x, x, lane, 4, GUARD).vectorize(lane)
+    elif results[0].type().bits() < 32:
+        flat.split(x, x, lane, 4, GUARD).unroll(lane)
+    # Only a grid's first dimension is long enough for every shape.
+    fuse(output, [x, *outer], x)
     for stage in (flat, output):
-        # Only a grid's first dimension is long enough for every shape.
-        for var in outer:
-            stage.fuse(x, var, x)
-        stage.gpu_tile(x, block, thread, _THREADS_PER_BLOCK, _GUARD)
+        stage.gpu_tile(x, block, thread, _THREADS_PER_BLOCK, GUARD)

@@ -16,13 +16,25 @@ class Call:
     callee: str
     arguments: tuple[str, ...]
     variables: tuple[frozenset[str], ...]  # The loop variables in each argument.
+    irregular: frozenset[str]  # Those along which it does not step one element at a time.
 
     @property
     def mentioned(self) -> frozenset[str]:
         return frozenset().union(*self.variables)
 
+    def seen_through(self, outer: "Call", parameters: Sequence[str]) -> "Call":
+        """This call, made by the Func that `outer` calls, in the variables of `outer`."""
+        given = dict(zip(parameters, outer.variables, strict=True))
 
-@dataclass(frozen=True)
+        def renamed(names: frozenset[str]) -> frozenset[str]:
+            return frozenset().union(*(given.get(name, [name]) for name in names))
+
+        variables = tuple(map(renamed, self.variables))
+        irregular = renamed(self.irregular) | (outer.irregular & frozenset().union(*variables))
+        return Call(self.callee, self.arguments, variables, irregular)
+
+
+@dataclass(frozen=True, eq=False)
 class Stage:
     """A Func's pure definition, or one of its updates."""
 
@@ -41,6 +53,21 @@ class Stage:
     @property
     def rvars(self) -> list[Any]:
         return [] if self.update is None else list(self.func.rvars(self.update))
+
+    @property
+    def variables(self) -> list[Any]:
+        return [hl.Var(name) for name in self.pure]
+
+    @property
+    def summed(self) -> list[Any]:
+        """The RVars that do not move the point written to."""
+        moving = set(re.findall(_NAME, " ".join(self.place)))
+        return [rvar for rvar in self.rvars if rvar.name() not in moving]
+
+    @property
+    def has_few_points(self) -> bool:
+        """A guess, for a sum over more dimensions than it has free ones."""
+        return len(self.summed) > len(self.pure) and (self.gathers or len(self.summed) > 1)
 
     @property
     def gathers(self) -> bool:
@@ -97,14 +124,28 @@ def _read(func: Any, update: int | None, func_names: Collection[str]) -> Stage:
     def variables_in(expression: str) -> frozenset[str]:
         return frozenset().union(*(bound.get(word, ()) for word in re.findall(_NAME, expression)))
 
+    irregular_lets: set[str] = set()
     for let in re.finditer(rf"let ({_NAME}) = ", whole):
-        bound[let[1]] = variables_in(next(_split(whole, let.end(), " in ")))
+        value = next(_split(whole, let.end(), " in "))
+        bound[let[1]] = variables_in(value)
+        if _is_irregular(value, irregular_lets):
+            irregular_lets.add(let[1])
     calls = {}
     for match in re.finditer(rf"({_NAME})\(", whole):
         if match[1] in func_names:
             arguments = tuple(filter(None, _split(whole, match.end(), ", ")))
-            calls[Call(match[1], arguments, tuple(map(variables_in, arguments)))] = None
+            irregular = variables_in(
+                " ".join(a for a in arguments if _is_irregular(a, irregular_lets))
+            )
+            calls[Call(match[1], arguments, tuple(map(variables_in, arguments)), irregular)] = None
     return Stage(func, update, place, text, pure, reduced, tuple(calls))
+
+
+def _is_irregular(index: str, irregular_lets: Collection[str]) -> bool:
+    """Halide peels a clamp that is marked likely off the loop; any other function stays."""
+    if set(re.findall(_NAME, index)) & set(irregular_lets):
+        return True
+    return "likely(" not in index and bool(re.search(r"[*/%]|\w\(", index))
 
 
 def _text(expression: Any) -> str:

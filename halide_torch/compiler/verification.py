@@ -12,10 +12,10 @@ from .._signature import evaluate
 from .._spec import Argument, DerivativePath, masked
 from . import halide_internals
 from .algorithm import Algorithm, build_algorithm, gradient_refusal
-from .auto_schedule import Plan
 from .cache import Cache, digest
 from .declaration import Declaration
 from .kernel import fingerprint
+from .placement import Placement
 
 # Between them they suit log, sqrt, asin, acosh and most thresholds.
 _DOMAINS = ((-2.0, 2.0), (0.1, 0.9), (1.1, 4.0), (-0.9, -0.1), (-60.0, 60.0), (60.0, 300.0))
@@ -58,9 +58,9 @@ def verify(declaration: Declaration, path: DerivativePath, cache: Cache, example
 class _Compiled:
     def __init__(self, algorithm: Algorithm, target: Any) -> None:
         self.algorithm, self.spec = algorithm, algorithm.spec
-        plan = Plan(algorithm.outputs, algorithm.values)
-        for name in plan.stored:
-            plan.funcs[name].compute_root()
+        placement = Placement(algorithm.outputs, algorithm.values)
+        for name in placement.stored:
+            placement.funcs[name].compute_root()
         pipeline = hl.Pipeline(algorithm.outputs)
         for condition, message in algorithm.requirements:
             pipeline.add_requirement(condition, *message)
@@ -153,24 +153,28 @@ def _compare(
     if not direction.any() or not any(weights.any() for weights in upstream):
         return False
 
-    slopes = []
+    derived, size = terms.sum(), np.linalg.norm(terms)
+    weights = np.concatenate([each.ravel() for each in upstream])
+
+    def weighted_outputs(step: float) -> Any:
+        outputs = outputs_at(np.asarray(tensors[index] + step * direction, gradient.dtype))
+        return np.where(weights != 0, np.concatenate([o.ravel() for o in outputs]) * weights, 0)
+
+    flat, differences = False, []
     for step in _STEPS:
-        ahead, behind = (
-            outputs_at(np.asarray(tensors[index] + sign * step * direction, gradient.dtype))
-            for sign in (1, -1)
-        )
-        parts = np.concatenate(
-            [
-                np.where(weights != 0, (a - b) * weights / (2 * step), 0).ravel()
-                for a, b, weights in zip(ahead, behind, upstream, strict=True)
-            ]
-        )
-        scale = max(np.linalg.norm(terms), np.linalg.norm(parts))
-        if abs(parts.sum() - terms.sum()) <= max(1e-4, step / 2) * scale < np.inf:
+        ahead, behind = weighted_outputs(step), weighted_outputs(-step)
+        parts = (ahead - behind) / (2 * step)
+        error, scale = abs(parts.sum() - derived), max(size, np.linalg.norm(parts))
+        rounding = 1e-14 * (1 + np.linalg.norm(ahead)) / step
+        if scale == 0:
+            flat = True  # Or the step was lost in a float32 stage, which a larger one will show.
+        elif error <= max(1e-4, step / 2) * scale < np.inf:
             return True
-        slopes.append((parts.sum(), scale))
-    # Differences that agree with one another are neither rounding noise nor a kink.
-    for (slope, scale), (other, _) in itertools.combinations(slopes, 2):
-        if slope and abs(slope - other) <= 1e-2 * min(abs(slope - terms.sum()), scale):
-            return f"Halide derived a slope of {terms.sum():.6g}, finite differences {slope:.6g}"
-    return False
+        elif error > rounding:
+            differences.append(parts)
+    # Differences that two steps agree on are neither rounding noise nor a kink.
+    for parts, other in itertools.combinations(differences, 2):
+        slope = parts.sum()
+        if np.linalg.norm(parts - other) < 1e-2 * min(abs(slope - derived), np.linalg.norm(parts)):
+            return f"Halide derived a slope of {derived:.6g}, finite differences {slope:.6g}"
+    return flat

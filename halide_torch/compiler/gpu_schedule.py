@@ -1,0 +1,75 @@
+"""The automatic CUDA schedule: a thread for each point, in a grid of one dimension."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import halide as hl
+
+from .loops import GUARD, fuse
+from .placement import Placement
+from .stages import Stage
+
+_THREADS_PER_BLOCK = 128
+_PARTIAL_SUMS_PER_ROW, _PARTIAL_SUMS_IF_ONE_ROW = 32, 4096
+
+
+def schedule_for_gpu(placement: Placement) -> None:
+    for name, stages in placement.stages.items():
+        func = placement.funcs[name]
+        in_parts = [stage for stage in stages if stage.accumulates and stage.has_few_points]
+        if name not in placement.stored and not in_parts:
+            continue
+        if placement.can_wrap(name) and not in_parts:
+            _map(func.in_().compute_root(), func.args())
+            continue
+        func.compute_root()
+        for stage in stages:
+            if stage in in_parts:
+                with contextlib.suppress(hl.HalideError):  # Not associative: it stays whole.
+                    _sum_in_parts(stage)
+            elif len(stage.summed) < len(stage.reduced) and _adds_in_place(stage):
+                _scatter(stage)
+                continue
+            _map(stage.handle, stage.variables)
+
+
+def _map(handle: Any, variables: Sequence[Any]) -> None:
+    if not variables:
+        handle.gpu_single_thread()
+        return
+    # Without these unit loops, Halide loses track of a fused thread being one point, and moves
+    # each inline sum from a register to global memory.
+    units = [hl.Var() for _ in variables]
+    for variable, unit in zip(variables, units, strict=True):
+        handle.split(variable, variable, unit, 1, GUARD)
+    handle.reorder(*units, *variables)
+    # Only a grid's first dimension is long enough for every shape.
+    index = fuse(handle, variables, hl.Var())
+    handle.gpu_tile(index, hl.Var(), hl.Var(), _THREADS_PER_BLOCK, GUARD)
+
+
+def _scatter(stage: Stage) -> None:
+    handle, block, thread = stage.handle.atomic(), hl.RVar(), hl.RVar()
+    handle.reorder(*stage.variables, *stage.rvars)
+    handle.split(fuse(handle, stage.rvars, hl.RVar()), block, thread, _THREADS_PER_BLOCK, GUARD)
+    handle.gpu_blocks(block).gpu_threads(thread)
+
+
+def _sum_in_parts(stage: Stage) -> None:
+    """Neighbouring threads sum neighbouring elements; no atomics, so the order is fixed."""
+    lane_r, lane, row = hl.RVar(), hl.Var(), hl.Var()
+    inner, *others = stage.summed
+    lanes = _PARTIAL_SUMS_PER_ROW if others else _PARTIAL_SUMS_IF_ONE_ROW
+    kept = [(lane_r, lane), *((rvar, row) for rvar in others[-1:])]
+    partial = stage.handle.split(inner, hl.RVar(), lane_r, lanes, GUARD).rfactor(kept)
+    _map(partial.compute_root(), partial.args())
+    _map(partial.update(), [*(variable for _, variable in kept), *stage.variables])
+
+
+def _adds_in_place(stage: Stage) -> bool:
+    own = re.escape(f"{stage.func.name()}({', '.join(stage.place)})")
+    return stage.accumulates and bool(
+        re.match(rf"(\(let .* in )?\((\(\w+\))?{own} \+ ", stage.text)
+    )
