@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from examples.train import network
 
-from .operations import EVERY_ROUTE, gradients
+from .operations import EVERY_ROUTE
 
 
 def check_data_parallel(mesh):
@@ -36,7 +36,8 @@ def check_dtensor(mesh, operation):
         parts = [distribute_tensor(x, mesh, [placement]).requires_grad_() for x in whole]
         with CommDebugMode() as communication:
             result = operation.ours(*parts)
-            part_gradients = torch.autograd.grad(result, parts, torch.ones_like(result))
+            result.backward(torch.ones_like(result))
+        part_gradients = [part.grad for part in parts]
         assert communication.get_total_counts() == 0
         assert all(x.placements == (placement,) for x in (result, *part_gradients))
         leaves = [x.requires_grad_() for x in whole]

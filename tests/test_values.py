@@ -1,5 +1,6 @@
 """add, mul and muladd give torch's values, dtypes and layouts."""
 
+import gc
 import itertools
 import math
 
@@ -177,6 +178,15 @@ def test_promotion(device):
     counts = torch.arange(4, device=device)
     assert_close(ht.add(counts, 0.5), counts + 0.5)
     assert_close(ht.muladd(counts, counts, 0.5), counts * counts + 0.5)
+
+
+def test_no_reference_to_an_input_is_kept():
+    a, b = torch.randn(3), torch.randn(3).double()
+    ht.add(a, b)
+    with pytest.raises(RuntimeError):
+        ht.add(a, b[:2])
+    gc.collect()
+    assert a._use_count() == 1
 
 
 def test_lazily_negated_and_zero_tensors(device):

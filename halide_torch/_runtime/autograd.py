@@ -45,7 +45,7 @@ def needs_recording(tensors: Sequence[Tensor]) -> bool:
     return internals.forward_grad_enabled() and any(
         not internals.is_plain(tensor) or internals.unpack_dual(tensor)[1] is not None
         for tensor in tensors
-        if tensor.layout == torch.strided  # The kernel refuses the others.
+        if tensor.layout == torch.strided and not tensor.is_nested  # The kernel refuses the others.
     )
 
 

@@ -30,7 +30,7 @@ class _OperatorFunction(torch.autograd.Function):
     def apply(cls, *arguments: Any, **named: Any) -> Any:
         if cls._overridden:
             return super().apply(*arguments, **named)
-        # The operator records the same derivatives itself, and faster.
+        # The operator records the same derivatives itself, and nests under transforms.
         return cls.forward(*arguments, **named)
 
 
@@ -39,7 +39,7 @@ def function_base(resolve: Resolver) -> type[torch.autograd.Function]:
         @staticmethod
         def forward(*arguments: Any) -> Any:
             operator, resolved = resolve(*arguments)
-            return operator.call(*resolved)
+            return operator.op(*resolved)
 
         @staticmethod
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:

@@ -174,7 +174,12 @@ class Registration:
             *scalars, path, batch_dims = rest
             if self._partials and not path:
                 return [self.op(*self.join(tensors, scalars))]
-            if self._partials and len(path) == 1 and autograd.needs_recording(tensors):
+            has_kernels = self.spec.gradient != "partials"
+            if (
+                self._partials
+                and len(path) == 1
+                and (not has_kernels or autograd.needs_recording(tensors))
+            ):
                 return self._partials.gradients_by_products(tensors, path[0])
 
             def compute(tensors: Sequence[Tensor]) -> Any:
@@ -204,7 +209,7 @@ class Registration:
 
         def fallback(*arguments: Any) -> list[Any]:
             capsules, scalars = self.split(arguments)
-            tensors = [internals.tensor_from_capsule(capsule) for capsule in capsules]
+            tensors = internals.tensors_from_capsules(capsules)
             with internals.below_autograd(), internals.without_torch_function():
                 outputs = self.executor.run(tensors, scalars)
             return [internals.capsule_from_tensor(output) for output in outputs]

@@ -22,7 +22,7 @@ without_torch_function = _C.DisableTorchFunction
 transforms_active = _C._are_functorch_transforms_active
 forward_grad_enabled = _C._is_fwd_grad_enabled
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
-tensor_from_capsule = _C._aoti.alloc_tensor_by_stealing_from_void_ptr
+tensors_from_capsules = _C._aoti.alloc_tensors_by_stealing_from_void_ptrs  # The singular leaks.
 capsule_from_tensor = _C._aoti.unsafe_alloc_void_ptr_from_tensor
 
 _AFTER_AUTOGRAD = _C._after_autograd_keyset

@@ -1,13 +1,16 @@
 """Operators from `@ht.operator`, whose kernels are compiled when first called."""
 
 import collections
+import functools
 from collections.abc import Mapping, Sequence
 
 from .._spec import KernelId
 from ..compiler import first_use
+from ..compiler.algorithm import describe_algorithm
 from ..compiler.cache import digest
 from ..compiler.declaration import Declaration
 from ..compiler.errors import Refusal
+from ..compiler.isolation import run_isolated
 from ..compiler.verification import Example
 from .kernels import Kernel, open_library
 from .operator import Operator
@@ -21,11 +24,13 @@ class _FirstUse:
 
     def __init__(self, declaration: Declaration) -> None:
         self._declaration = declaration
+        self._algorithm = ""
         self._refusals: dict[KernelId, str] = {}
 
     def find(self, wanted: KernelId, sizes: Mapping[str, int], scalars: Sequence[float]) -> Kernel:
         if wanted in self._refusals:
             raise Refusal(self._refusals[wanted])
+        self._check_unchanged()
         declaration, example = self._declaration, Example(sizes, tuple(scalars))
         try:
             library = first_use.build_shared_library(declaration, wanted, example)
@@ -38,6 +43,17 @@ class _FirstUse:
             if tuned:
                 return open_library(tuned).kernels[wanted]._replace(fallback=kernel)
         return kernel
+
+    def _check_unchanged(self) -> None:
+        """generate() runs anew for each kernel, and a gradient must be that of the forward pass."""
+        ((_, algorithm),) = run_isolated([functools.partial(describe_algorithm, self._declaration)])
+        if isinstance(algorithm, str):  # A failure is for the build to report.
+            self._algorithm = self._algorithm or algorithm
+            if algorithm != self._algorithm:
+                raise RuntimeError(
+                    f"{self._declaration.spec.name}: what generate() computes has changed since "
+                    "the operator's first use; define the operator again"
+                )
 
 
 class _DeclaredOperator(Operator):
