@@ -1,0 +1,165 @@
+"""Operators from @ht.operator with no schedule written: speed, and the cost of the first call."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import halide as hl
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import halide_torch as ht
+
+from .race import print_table, race
+
+x, y, n = hl.vars("x y n")
+
+
+@ht.operator("image[N, H, W] -> out[N, H, W]")
+@hl.generator(name="sharpen")
+class sharpen:
+    image = hl.InputBuffer(None, 3)
+    amount = hl.InputScalar(None)
+    out = hl.OutputBuffer(None, 3)
+
+    def generate(self) -> None:
+        src = hl.BoundaryConditions.repeat_edge(self.image)
+        blur = (src[x - 1, y, n] + src[x, y, n] + src[x + 1, y, n]) / 3
+        self.out[x, y, n] = src[x, y, n] + self.amount * (src[x, y, n] - blur)
+
+
+def torch_sharpen(image: Tensor, amount: float) -> Tensor:
+    padded = functional.pad(image, (1, 1), mode="replicate")
+    return image + amount * (image - (padded[..., :-2] + image + padded[..., 2:]) / 3)
+
+
+@ht.operator("value[...], opening[...] -> out[...]")
+@hl.generator(name="gate")
+class gate:
+    value = hl.InputBuffer(None, None)
+    opening = hl.InputBuffer(None, None)
+    out = hl.OutputBuffer(None, None)
+
+    def generate(self) -> None:
+        self.out[hl._] = self.value[hl._] * ht.math.sigmoid(self.opening[hl._])
+
+
+def torch_gate(value: Tensor, opening: Tensor) -> Tensor:
+    return value * opening.sigmoid()
+
+
+@ht.operator("image[N, H, W], taps[5, 5] -> out[N, H, W]")
+@hl.generator(name="stencil")
+class stencil:
+    image = hl.InputBuffer(None, 3)
+    taps = hl.InputBuffer(None, 2)
+    out = hl.OutputBuffer(None, 3)
+
+    def generate(self) -> None:
+        src, r = hl.BoundaryConditions.repeat_edge(self.image), hl.RDom([(0, 5), (0, 5)])
+        self.out[x, y, n] = hl.sum(src[x + r.x - 2, y + r.y - 2, n] * self.taps[r.x, r.y])
+
+
+def stencil_by_slices(image: Tensor, taps: Tensor) -> Tensor:
+    padded, (height, width) = functional.pad(image, (2,) * 4, mode="replicate"), image.shape[1:]
+    terms = [
+        padded[:, i : i + height, j : j + width] * taps[i, j] for i in range(5) for j in range(5)
+    ]
+    return sum(terms[1:], terms[0])
+
+
+def stencil_by_convolution(image: Tensor, taps: Tensor) -> Tensor:
+    padded = functional.pad(image, (2,) * 4, mode="replicate")
+    return functional.conv2d(padded, taps.expand(len(image), 1, 5, 5), groups=len(image))
+
+
+@ht.operator("a[I, K], b[J, K] -> out[I, J]")
+@hl.generator(name="distances")
+class distances:
+    a = hl.InputBuffer(None, 2)
+    b = hl.InputBuffer(None, 2)
+    out = hl.OutputBuffer(None, 2)
+
+    def generate(self) -> None:
+        r = hl.RDom([(0, self.a.width())]).x
+        difference = self.a[r, y] - self.b[r, x]
+        self.out[x, y] = hl.sqrt(hl.sum(difference * difference))
+
+
+def torch_distances(a: Tensor, b: Tensor) -> Tensor:
+    return (a[:, None] - b).square().sum(-1).sqrt()
+
+
+def speed_row(
+    name: str, ours: Callable[..., Tensor], theirs: Sequence[Callable[..., Tensor]], *inputs: Tensor
+) -> list[str]:
+    torch.compiler.reset()
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+    upstream = torch.randn_like(ours(*inputs))
+
+    def step(function: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(function(*inputs), leaves, upstream)
+
+    for gradient, expected in zip(step(ours), step(theirs[0]), strict=True):
+        torch.testing.assert_close(
+            gradient, expected, rtol=0, atol=1e-3 * expected.abs().max().item()
+        )
+    compiled = {f.__name__: partial(step, torch.compile(f, dynamic=False)) for f in theirs}
+    times = race({"ours": partial(step, ours), **compiled}, seconds=2)
+    time_taken, best = times.pop("ours"), min(times.values())
+    return [name, f"{time_taken * 1e3:.1f}", f"{best * 1e3:.1f}", f"{best / time_taken:.1f}"]
+
+
+def first_call(compiled: bool) -> None:
+    function: Callable[..., Tensor] = torch.compile(torch_sharpen) if compiled else sharpen
+    image = torch.rand(3, 256, 256, requires_grad=True)
+    start = time.perf_counter()
+    torch.autograd.grad(function(image, 0.5).sum(), image)
+    print(time.perf_counter() - start)
+
+
+def first_call_row(name: str, compiled: bool) -> list[str]:
+    script = f"from benchmarks.custom import first_call; first_call({compiled})"
+    with tempfile.TemporaryDirectory() as cache:
+        caches = {"HALIDE_TORCH_CACHE": cache, "TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
+        command, environment = [sys.executable, "-c", script], os.environ | caches
+        times = [float(subprocess.check_output(command, env=environment)) for _ in range(2)]
+    return [name, *(f"{seconds:.2f}" for seconds in times)]
+
+
+def main() -> None:
+    leaf = partial(torch.randn, requires_grad=True)
+    image, stencils = leaf(3, 1024, 1024), [stencil_by_slices, stencil_by_convolution]
+    print_table(
+        "No schedule written, 3 million elements, forward and backward",
+        ["Operator", "ours (ms)", "torch.compile (ms)", "times faster"],
+        [
+            speed_row("pointwise gate", gate, [torch_gate], image, leaf(image.shape)),
+            speed_row("5x5 stencil", stencil, stencils, image, torch.randn(5, 5)),
+            speed_row("5x5 stencil, taps learned", stencil, stencils[1:], image, leaf(5, 5)),
+            speed_row(
+                "pairwise distances, K = 3",
+                distances,
+                [torch_distances],
+                leaf(1732, 3),
+                leaf(1732, 3),
+            ),
+            speed_row(
+                "pairwise distances, K = 32",
+                distances,
+                [torch_distances],
+                leaf(1732, 32),
+                leaf(1732, 32),
+            ),
+        ],
+    )
+    print_table(
+        "sharpen's first forward and backward, in seconds past the imports",
+        ["", "empty cache", "warm cache, new process"],
+        [first_call_row("ours", False), first_call_row("torch.compile", True)],
+    )

@@ -1,0 +1,191 @@
+"""Operators from @ht.operator get what the built-in ones have."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import halide_torch as ht
+
+from . import zoo
+from .zoo import as_leaves, each_case, hl, results, unary, x
+
+pytestmark = pytest.mark.compiler
+
+
+@each_case()
+def test_values_and_gradients_at_every_size(case, device):
+    for size in [(1, 1), (2, 3), (5, 1), (7, 37), (33, 130)]:
+        arguments = case.make(*size, dtype=torch.float32, device=device)
+        assert_close(
+            results(case.op, arguments), results(case.reference, arguments), atol=5e-4, rtol=1e-4
+        )
+
+
+@each_case()
+def test_any_layout(case, device):
+    def rearranged(a):
+        return (
+            torch.stack([a, a], -1)
+            .mT.contiguous()
+            .mT.transpose(0, -2)
+            .contiguous()
+            .transpose(0, -2)[..., 1]
+        )
+
+    arguments = case.make(dtype=torch.float32, device=device)
+    strided = [rearranged(a) if torch.is_tensor(a) else a for a in arguments]
+    assert_close(results(case.op, strided), results(case.op, arguments))
+
+
+@each_case()
+def test_gradcheck_in_both_modes_and_second_order(case):
+    arguments = as_leaves(case.make())
+    modes = {"check_batched_grad": True, "check_forward_ad": True}
+    assert torch.autograd.gradcheck(case.op, arguments, fast_mode=True, **modes)
+    assert torch.autograd.gradgradcheck(case.op, arguments, fast_mode=True)
+
+
+@each_case("stencil", "reduction", "gather", "scatter", "several outputs", "pointwise")
+@pytest.mark.cuda
+def test_gradcheck_on_cuda(case):
+    arguments = as_leaves(case.make(device="cuda"))
+    assert torch.autograd.gradcheck(case.op, arguments, fast_mode=True, nondet_tol=1e-9)
+
+
+@each_case()
+def test_vmap(case, device):
+    first, *rest = case.make(dtype=torch.float32, device=device)
+    batch = torch.stack([first, first.flip(-1), 2 * first], 1)
+    batched = [torch.func.vmap(lambda a, f=f: f(a, *rest), 1) for f in (case.op, case.reference)]
+    assert_close(*(results(f, [batch]) for f in batched), atol=1e-4, rtol=1e-4)
+
+
+@each_case("stencil", "gather", "several outputs", "shape arithmetic", "pointwise")
+def test_opcheck_and_compile(case, device):
+    torch.compiler.reset()
+    arguments = case.make(dtype=torch.float32, device=device)
+    torch.library.opcheck(case.op.op, tuple(as_leaves(arguments)))
+    for function in (case.op, case.op.function.apply):
+        compiled = torch.compile(lambda *a, f=function: f(*a), backend="aot_eager", fullgraph=True)
+        assert_close(results(compiled, arguments), results(case.op, arguments))
+
+
+def test_inductor_with_dynamic_shapes():
+    compiled = torch.compile(
+        lambda a: zoo.sharpen(a.sin(), amount=0.5).cos(), fullgraph=True, dynamic=True
+    )
+    for image in (torch.randn(2, 3, 4), torch.randn(3, 5, 7)):
+        assert_close(
+            results(compiled, [image]),
+            results(lambda a: zoo.sharpen_reference(a.sin(), 0.5).cos(), [image]),
+        )
+
+
+def test_hessian():
+    a, b = torch.randn(2, 2, 3, dtype=torch.float64)
+    hessian = torch.func.hessian(zoo.squared_error)(a, b)
+    assert_close(hessian.reshape(6, 6), 2 * torch.eye(6, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_types_accumulate_in_float32(dtype, device):
+    ones = torch.ones(64, 64, dtype=dtype, device=device)
+    assert_close(zoo.squared_error(ones, 0 * ones), ones.new_tensor(4096))
+    case = zoo.CASES["pointwise"]
+    value, gate, scale = case.make(dtype=dtype, device=device)
+    expected = case.reference(value.float(), gate.float(), scale)
+    assert_close(case.op(value, gate, scale), tuple(output.to(dtype) for output in expected))
+
+
+def test_empty_tensors(device):
+    empty = torch.zeros(0, 3, device=device)
+    assert zoo.sharpen(empty[None], 0.5).shape == (1, 0, 3)
+    assert zoo.squared_error(empty, empty).item() == 0
+    assert not zoo.histogram(empty[:, 0], empty[:, 0].int()).any()
+    *_, of_points = results(zoo.distances, [empty, torch.ones(2, 3, device=device)])
+    assert_close(of_points, torch.zeros(2, 3, device=device))
+    with pytest.raises(RuntimeError, match=r"lookup: .*table"):
+        zoo.lookup(empty, torch.zeros(2, dtype=torch.int64, device=device))
+
+
+def test_arguments_by_name():
+    image = torch.randn(1, 2, 3)
+    assert_close(zoo.sharpen(amount=1, image=image), zoo.sharpen_reference(image, 1))
+    assert list(inspect.signature(zoo.sharpen).parameters) == ["image", "amount"]
+
+
+def test_operators_pickle_by_name():
+    assert pickle.loads(pickle.dumps(zoo.sharpen)) is zoo.sharpen is copy.deepcopy(zoo.sharpen)
+
+
+def test_defining_again_replaces_it():
+    def define(factor):
+        def scale(a, out):
+            out[x] = a[x] * factor
+
+        return unary(scale)
+
+    a = torch.ones(3, requires_grad=True)
+    earlier = define(2)(a)
+    assert_close(define(3)(a).detach(), torch.full((3,), 3.0))
+    assert_close(torch.autograd.grad(earlier.sum(), a)[0], torch.full((3,), 2.0))
+
+
+def test_a_gradient_never_comes_from_an_edited_generator():
+    factor = [2]
+
+    def edited(a, out):
+        out[x] = a[x] * factor[0]
+
+    result = unary(edited)(torch.ones(3, requires_grad=True))
+    factor[0] = 3
+    with pytest.raises(RuntimeError, match=r"edited.*changed since"):
+        result.sum().backward()
+
+
+def test_a_pointwise_mask_of_a_declared_type(device):
+    @ht.operator("a[...], keep[...] -> out[...]")
+    @hl.generator(name="masked")
+    class masked:
+        a = hl.InputBuffer(None, None)
+        keep = hl.InputBuffer(hl.Bool(), None)
+        out = hl.OutputBuffer(None, None)
+
+        def generate(self):
+            self.out[hl._] = hl.select(self.keep[hl._], self.a[hl._], 0)
+
+    arguments = [torch.randn(3, 37).to(device), (torch.randn(37) > 0).to(device)]
+    assert_close(results(masked, arguments), results(lambda a, keep: a * keep, arguments))
+
+
+@pytest.mark.cuda
+def test_atomics_honour_deterministic_mode():
+    arguments = zoo.CASES["scatter"].make(dtype=torch.float32, device="cuda")
+    torch.use_deterministic_algorithms(True)
+    try:
+        with pytest.raises(RuntimeError, match=r"histogram: .*deterministic"):
+            zoo.histogram(*arguments)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_check_passes_a_right_operator(capsys):
+    ht.check(zoo.sharpen, torch.randn(2, 8, 9), 0.5, reference=zoo.sharpen_reference)
+    table = capsys.readouterr().out
+    assert table.count(" ok") == 5, table
+
+
+@each_case("gather", "several outputs", "pointwise")
+def test_check_takes_other_kinds(case, capsys):
+    ht.check(case.op, *case.make(dtype=torch.float32))
+    assert "skipped: none given" in capsys.readouterr().out
+
+
+def test_check_raises_on_a_wrong_reference(capsys):
+    with pytest.raises(AssertionError, match="sharpen failed odd sizes, reference"):
+        ht.check(zoo.sharpen, torch.randn(2, 8, 9), 0.5, reference=lambda image, _: image * 1)
+    assert "FAILED" in capsys.readouterr().out

@@ -1,0 +1,135 @@
+"""Hand-written schedules, named autoschedulers, and CUDA pipelines that must be refused."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import halide_torch as ht
+
+from .zoo import each_case, hl, results, unary, x, y
+
+pytestmark = pytest.mark.compiler
+GUARD = hl.TailStrategy.GuardWithIf
+
+
+def blur_reference(a):
+    rows = a[:-1] + a[1:]
+    return rows[:, :-1] * rows[:, 1:]
+
+
+def blur_operator(schedule=None, scheduler=None):
+    @ht.operator("a[H, W] -> out[H - 1, W - 1]", schedule=schedule)
+    @hl.generator(name="blur")
+    class blur:
+        a = hl.InputBuffer(None, 2)
+        out = hl.OutputBuffer(None, 2)
+
+        def generate(self):
+            self.rows = hl.Func("rows")
+            self.rows[x, y] = self.a[x, y] + self.a[x, y + 1]
+            self.out[x, y] = self.rows[x, y] * self.rows[x + 1, y]
+            if schedule == "manual":
+                scheduler(self)
+
+        def schedule(self):
+            return scheduler(self)
+
+    return blur
+
+
+def by_rows(self):
+    self.out.parallel(y).vectorize(x, 8, GUARD)
+    self.rows.compute_at(self.out, y).vectorize(x, 8, GUARD)
+
+
+def by_device(self):
+    if self.target().has_gpu_feature():
+        lane, block, thread = hl.vars("lane block thread")
+        self.out.split(x, x, lane, 4, GUARD).vectorize(lane).gpu_tile(x, block, thread, 32, GUARD)
+    else:
+        by_rows(self)
+
+
+@pytest.mark.parametrize("schedule", [None, "manual"])
+def test_a_hand_schedule_leaves_the_gradient_right(schedule, device):
+    a = torch.randn(5, 22).to(device)[:, 1:]
+    assert_close(results(blur_operator(schedule, by_device), [a]), results(blur_reference, [a]))
+
+
+def test_a_schedule_may_leave_a_device_to_the_automatic_one(device):
+    op = blur_operator(
+        None, lambda self: NotImplemented if self.target().has_gpu_feature() else by_rows(self)
+    )
+    a = torch.randn(5, 21).to(device)
+    assert_close(op(a), blur_reference(a))
+
+
+def test_a_pointwise_operator_with_its_own_schedule():
+    def squared(a, out):
+        out[hl._] = a[hl._] * a[hl._]
+        out.vectorize(out.args()[0], 8, GUARD)
+
+    a = torch.randn(3, 4, 5).permute(1, 2, 0)
+    op = unary(squared, "a[...] -> out[...]", schedule="manual")
+    assert_close(results(op, [a]), results(torch.square, [a]))
+    assert op(a).stride() == a.stride()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["Mullapudi2016", "Li2018", "Adams2019"])
+def test_sizes_that_an_autoscheduled_kernel_rejects_fall_back(name):
+    op = blur_operator(name)
+    for shape in [(200, 300), (2, 2), (3, 5)]:
+        a = torch.randn(shape)
+        assert_close(op(a), blur_reference(a))
+
+
+def test_an_autoscheduler_has_a_time_limit(monkeypatch):
+    monkeypatch.setattr("halide_torch.compiler.first_use.AUTOSCHEDULER_SECONDS", 0.01)
+    a = torch.randn(9, 9, dtype=torch.float64)
+    with pytest.warns(UserWarning, match="Adams2019 gave no schedule.*more than 0.01 s"):
+        assert_close(blur_operator("Adams2019")(a), blur_reference(a))
+
+
+@each_case("stencil", "reduction", "pairwise", "softmax", "pointwise")
+@pytest.mark.parametrize("path", [(), (1,)], ids=["forward", "backward"])
+def test_the_automatic_schedule_is_vectorized_and_parallel(case, path, tmp_path):
+    from halide_torch._spec import KernelId
+    from halide_torch.compiler.cache import Cache
+    from halide_torch.compiler.kernel import KernelRequest, build_kernel
+
+    def lowered(target):
+        kernel = KernelId(case.op.__name__, path, "float32", target)
+        request = KernelRequest(case.op._declaration, kernel, emit=("stmt",))
+        return build_kernel(request, Cache(tmp_path)).file(".stmt").read_text()
+
+    cpu, cuda = lowered("baseline"), lowered("cuda")
+    assert "parallel (" in cpu and "ramp(" in cpu
+    assert "gpu_block" in cuda and "gpu_thread" in cuda
+
+
+@pytest.mark.cuda
+def test_a_host_stage_is_refused_by_name():
+    def rows_on_the_host(self):
+        self.rows.compute_root()
+        if self.target().has_gpu_feature():
+            self.out.gpu_tile(x, hl.Var(), hl.Var(), 32, GUARD)
+
+    a = torch.randn(4, 5)
+    for scheduler, stage in ((rows_on_the_host, "rows"), (by_rows, "out")):
+        op = blur_operator(None, scheduler)
+        with pytest.raises(RuntimeError, match=f"blur.*the stage '{stage}' .* on the host"):
+            op(a.to("cuda"))
+        assert_close(op(a), blur_reference(a))
+
+
+@pytest.mark.cuda
+def test_an_embedded_buffer_is_refused_by_name():
+    def weighted(a, out):
+        out[x] = a[x] * hl.Buffer(np.float32([1, 2]), "weights").copy()[x % 2]
+
+    op = unary(weighted)
+    with pytest.raises(RuntimeError, match=r"weighted.*embeds the Buffer"):
+        op(torch.ones(4, device="cuda"))
+    assert op(torch.ones(4)).tolist() == [1, 2, 1, 2]
