@@ -113,7 +113,7 @@ def plain_ssim(a: Tensor, b: Tensor) -> Tensor:
 def save_picture(panels: dict[str, Tensor], path: Path) -> None:
     figure = Figure(figsize=(12, 3), dpi=110, layout="constrained")
     for axes, (title, image) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
-        axes.imshow(image[0].clamp(0, 1).permute(1, 2, 0))
+        axes.imshow(image[0].clamp(0, 1).permute(1, 2, 0).numpy())
         axes.set_title(title)
         axes.set_axis_off()
     figure.savefig(path)

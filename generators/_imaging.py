@@ -56,6 +56,16 @@ def parallel_over(stage: hl.Func | hl.Stage, *loops: hl.Var) -> None:
     stage.parallel(task).never_partition([task])
 
 
+def prefetch_next_row(stage: hl.Func | hl.Stage, image: hl.ImageParam, loop: hl.Var) -> None:
+    """Each iteration of the loop asks for what it will read of the image one row further down.
+
+    The hardware's own prefetcher starts afresh on every page, which is about every row.
+    """
+    # Only with exact argument types does the binding take the image as such, and not as a Func.
+    where = hl.VarOrRVar(loop), hl.VarOrRVar(y), hl.Expr(1)
+    stage.prefetch(image, *where, hl.PrefetchBoundStrategy.NonFaulting)
+
+
 def gpu_blocks_over(stage: hl.Func | hl.Stage, *loops: hl.Var) -> None:
     """Makes one `block` of each iteration, along the only axis of a launch that may pass 65,535."""
     fuse(stage, loops, block)
@@ -64,6 +74,12 @@ def gpu_blocks_over(stage: hl.Func | hl.Stage, *loops: hl.Var) -> None:
 
 def gpu_threads_over(stage: hl.Func | hl.Stage, *loops: hl.Var) -> None:
     """Makes one `thread` of each iteration, in as many blocks as that takes."""
+    # Without these unit loops, Halide loses sight of a thread being a single point, and moves its
+    # accumulators from registers to a buffer with a whole row for every thread.
+    points = [hl.Var() for _ in loops]
+    for loop, point in zip(loops, points, strict=True):
+        stage.split(loop, loop, point, 1)
+    stage.reorder(*points, *loops)
     fuse(stage, loops, thread)
     stage.gpu_tile(thread, block, thread, THREADS_PER_BLOCK, GUARD).never_partition_all()
 

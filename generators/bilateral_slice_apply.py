@@ -271,23 +271,26 @@ class GridGradient:
         return r
 
     def schedule_cpu(self, lanes: int) -> None:
+        # A task sums one part of a band, into cells of its own.
+        stored_parts = self.parts.in_().compute_root()
+        stored_parts.bound(k, 0, whole_vectors(COEFFICIENTS, lanes)).vectorize(k)
+        parallel_over(stored_parts, part, band, n)
+        self.parts.compute_at(stored_parts, task).vectorize(k)
+        self.parts.update().reorder(k, side, gz, gx, self.part_rows.x).vectorize(k).unroll(side)
+
         # A row's cells stay in the L1 cache, and a pixel updates each with whole vectors.
         r, run, pixel = self.pixels, hl.RVar("run"), hl.RVar("pixel")
-        self.rows.compute_at(self.parts, self.part_rows.x).hoist_storage(self.parts, task)
+        self.rows.compute_at(self.parts, self.part_rows.x).hoist_storage(stored_parts, task)
         self.rows.vectorize(k)
         scatter = self.rows.update().split(r.z, run, pixel, CHUNK_PIXELS, GUARD)
         scatter.reorder(k, r.x, r.y, pixel, run).vectorize(k).unroll(r.x).unroll(r.y)
         self.across.table.compute_root().vectorize(x, lanes, ROUND_UP)
-        self.deep.table.compute_at(self.parts, self.part_rows.x).hoist_storage(self.parts, task)
+        self.deep.table.compute_at(self.parts, self.part_rows.x).hoist_storage(stored_parts, task)
         self.deep.table.vectorize(x, lanes, GUARD)
         self.colour.compute_at(self.rows, run).bound_storage(x, CHUNK_PIXELS)
         self.colour.unroll(j).vectorize(x, lanes, GUARD)
         self.outer.compute_at(self.rows, pixel).vectorize(k, 4).unroll(k)
 
-        self.parts.compute_root().bound(k, 0, whole_vectors(COEFFICIENTS, lanes)).vectorize(k)
-        self.parts.update().reorder(k, side, gz, gx, self.part_rows.x).vectorize(k).unroll(side)
-        for stage in (self.parts, self.parts.update()):
-            parallel_over(stage, part, band, n)
         self.d_grid.reorder(k, gz, gx, gy)
         parallel_over(self.d_grid, gy, n)
 

@@ -17,6 +17,7 @@ from generators._imaging import (
     gpu_pixel_tiles,
     n,
     parallel_over,
+    prefetch_next_row,
     task,
     x,
     xi,
@@ -28,7 +29,7 @@ from generators._imaging import (
 
 tap, group, member = hl.vars("tap group member")
 
-STRIP_ROWS = 16
+STRIP_ROWS = 32
 TAPS_PER_PASS = 5
 CHANNELS_PER_THREAD = 3
 
@@ -49,6 +50,7 @@ class Filter:
         self, out: hl.Func, image: hl.ImageParam, weights: hl.ImageParam, *, transpose: bool
     ) -> None:
         self.out, self.padded, self.total = out, hl.Func("padded"), hl.Func("total")
+        self.weights = weights
         self.width, _, channels, _ = extents(image)
         # The last channel repeats, for schedules that compute whole groups of channels.
         self.padded[x, y, c, n] = zero_padded(image)[x, y, hl.min(c, channels - 1), n]
@@ -75,12 +77,13 @@ class Filter:
         self.total.bound_storage(x, (ceil_div(self.width, lanes) + 1) * lanes)
 
         # One pass over the strip applies a run of taps from one filter row. Their weights sit in
-        # registers for all channels, and are few enough streams for the prefetcher to follow.
+        # registers for all channels, and are few enough streams to keep memory busy.
         def in_runs_of(length: int, passes: hl.Stage) -> None:
             r, run, unrolled = self.taps, hl.RVar("run"), hl.RVar("unrolled")
             passes.split(r.x, run, unrolled, length, GUARD).unroll(unrolled)
             passes.split(x, xo, xi, lanes, GUARD).vectorize(xi)
             passes.reorder(xi, unrolled, c, xo, y, run, r.y).never_partition([c, y, run, r.y])
+            prefetch_next_row(passes, self.weights, xo)
 
         for size in (3, 5, 7):
             in_runs_of(size, self.total.update().specialize(self.size == size))

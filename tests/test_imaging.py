@@ -1,12 +1,11 @@
 """The imaging operators against plain PyTorch, scikit-image and pytorch-msssim."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import pytest
-import pytorch_msssim
-import skimage
 import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -174,6 +173,7 @@ def test_an_infinite_weight_reaches_only_the_pixel_under_its_tap(device):
 @pytest.fixture
 def photographs(device):
     """A photograph and a noisy copy, from 0 to 255."""
+    skimage = pytest.importorskip("skimage")
     pixels = torch.from_numpy(skimage.data.astronaut()).permute(2, 0, 1)[None].double()
     if device == "cuda":
         pixels = pixels[..., 100:124, 180:220]
@@ -182,7 +182,7 @@ def photographs(device):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-12)])
 def test_ssim_equals_scikit_image(photographs, device, dtype, tolerance):
-    expected = skimage.metrics.structural_similarity(
+    expected = pytest.importorskip("skimage.metrics").structural_similarity(
         *(image[0].numpy() for image in photographs),
         data_range=255,
         channel_axis=0,
@@ -195,6 +195,7 @@ def test_ssim_equals_scikit_image(photographs, device, dtype, tolerance):
 
 
 def test_ssim_and_its_gradients_equal_pytorch_msssim(photographs, device):
+    pytorch_msssim = pytest.importorskip("pytorch_msssim")
     images = [image / 255 for image in photographs]
     scale = torch.tensor(float(images[0].numel()), dtype=torch.float64)
     actual = value_and_gradients(
@@ -473,3 +474,18 @@ def test_valid_ssim_needs_one_whole_window():
     assert_close(ht.imaging.ssim(a, b, padding="valid"), references.ssim_map(a, b)[0, 0, 5, 5])
     with pytest.raises(RuntimeError, match="W is 10"):
         ht.imaging.ssim(a[..., 1:], b[..., 1:], padding="valid")
+
+
+# The example
+
+
+def test_the_enhancer_learns_and_saves_its_picture(tmp_path, monkeypatch, capsys):
+    enhance = pytest.importorskip("examples.enhance", exc_type=ModuleNotFoundError)
+    picture = tmp_path / "enhanced.png"
+    monkeypatch.setattr("sys.argv", ["enhance", "--steps", "60", "--output", str(picture)])
+    enhance.main()
+    printed = capsys.readouterr().out
+    before, after = map(float, re.findall(r"SSIM (\S+)", printed))
+    assert before < 0.5 and after > 0.8
+    assert "one step with plain PyTorch" in printed
+    assert picture.read_bytes().startswith(b"\x89PNG")
