@@ -66,8 +66,9 @@ def squared_radius(image: Tensor) -> Tensor:
 def spoil(images: Tensor) -> Tensor:
     """Underexposes each image by a random amount, and gives it a blue cast and a vignette."""
     exposure, cast, vignette = 0.9 + 0.2 * torch.rand(3, len(images), 1, 1, 1)
-    gains = 0.55 * exposure * torch.tensor([0.75, 0.9, 1.1]).view(3, 1, 1) ** cast
-    return images * images.sqrt() * gains * (1 - 0.6 * vignette * squared_radius(images))
+    gains: Tensor = 0.55 * exposure * torch.tensor([0.75, 0.9, 1.1]).view(3, 1, 1) ** cast
+    falloff: Tensor = 1 - 0.6 * vignette * squared_radius(images)
+    return images * images.sqrt() * gains * falloff
 
 
 def load_photographs() -> tuple[list[Tensor], Tensor]:
