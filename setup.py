@@ -11,7 +11,7 @@ from setuptools.command.build_ext import build_ext
 PROJECT = Path(__file__).resolve().parent
 
 
-class CMakeBuild(build_ext):
+class CMakeBuild(build_ext):  # type: ignore[misc]
     def build_extension(self, ext: Extension) -> None:
         output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
         build = Path(self.build_temp).resolve()

@@ -99,9 +99,7 @@ def allocation_report() -> None:
     with torch.profiler.profile(profile_memory=True) as profile:
         torch.autograd.grad(ht.muladd(*tensors), tensors, upstream)
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events() or ())
-    print(
-        f"\nmuladd at 2^24, forward and backward, allocates {allocated / upstream.nbytes:.2f} tensors."
-    )
+    print(f"\nmuladd and its backward at 2^24 allocate {allocated / upstream.nbytes:.2f} tensors.")
 
 
 def main() -> None:

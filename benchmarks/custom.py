@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import halide as hl
 import torch
@@ -96,7 +97,7 @@ def torch_distances(a: Tensor, b: Tensor) -> Tensor:
 
 
 def speed_row(
-    name: str, ours: Callable[..., Tensor], theirs: Sequence[Callable[..., Tensor]], *inputs: Tensor
+    name: str, ours: Any, theirs: Sequence[Callable[..., Tensor]], *inputs: Tensor
 ) -> list[str]:
     torch.compiler.reset()
     leaves = [tensor for tensor in inputs if tensor.requires_grad]
@@ -116,7 +117,7 @@ def speed_row(
 
 
 def first_call(compiled: bool) -> None:
-    function: Callable[..., Tensor] = torch.compile(torch_sharpen) if compiled else sharpen
+    function: Any = torch.compile(torch_sharpen) if compiled else sharpen
     image = torch.rand(3, 256, 256, requires_grad=True)
     start = time.perf_counter()
     torch.autograd.grad(function(image, 0.5).sum(), image)

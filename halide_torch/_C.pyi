@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, TypeAlias
 
 Memory: TypeAlias = tuple[int, Sequence[int], Sequence[int]]
@@ -22,12 +23,19 @@ class Kernel:
     ) -> Failure: ...
 
 class FastPath:
-    def register_with_torch(self, namespace: str, name: str, key: str, /) -> None: ...
     def set_kernel(self, cuda: bool, dtype: int, kernel: Kernel, /) -> None: ...
 
 def claim_fast_path(
-    name: str, kinds: str, outputs: int, fallback: Callable[..., Sequence[Any]], /
-) -> FastPath | None: ...
+    namespace: str,
+    name: str,
+    overload: str,
+    kinds: str,
+    outputs: int,
+    internals: ModuleType,
+    fallback: Callable[..., Sequence[Any]],
+    record: Callable[..., Any],
+    /,
+) -> tuple[FastPath, Callable[..., Any]] | None: ...
 def builtin_library() -> int: ...
 def read_manifest(library: int, /) -> str: ...
 def load_kernels(library: int, /) -> list[Kernel]: ...

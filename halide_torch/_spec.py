@@ -91,6 +91,8 @@ class OperatorSpec:
                 spec,
                 inputs=(*spec.inputs, *upstream),
                 outputs=tuple(map(gradient_of, masked(spec.tensors, mask))),
+                # Halide writes a second derivative as a scatter, even of a pointwise pipeline.
+                strided=spec.strided and order == 1,
             )
         return spec
 

@@ -4,6 +4,6 @@ from .compiler.errors import require_halide as _require_halide
 
 _require_halide()
 
-from .compiler.math import abs, amax, constant, exp, log, maximum, minimum, relu, sigmoid  # noqa: E402, I001
+from .compiler.math import abs, amax, constant, exp, log, maximum, minimum, relu, sigmoid  # noqa: E402
 
 __all__ = ["abs", "amax", "constant", "exp", "log", "maximum", "minimum", "relu", "sigmoid"]

@@ -86,6 +86,17 @@ def test_inductor_with_strided_inputs(function, real_device):
     )
 
 
+def test_a_size_that_depends_on_data():
+    def doubled_rows(x):
+        rows = x[x[:, 0] > 0]
+        return ht.add(rows, rows)
+
+    x = torch.randn(9, 3)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(doubled_rows, backend="aot_eager", fullgraph=True)
+        assert_close(compiled(x), 2 * x[x[:, 0] > 0])
+
+
 def test_out(real_device):
     def write(a, b, first, second):
         ht.muladd(a, b, 2.0, out=first)

@@ -66,7 +66,9 @@ def test_amax(dtype, device):
     assert_close(results(op, [a]), results(lambda a: a.amax(1), [a]), equal_nan=True)
 
 
-def test_constants_are_exact_in_float64():
+def test_constants_are_exact_in_float64(tmp_path, monkeypatch):
+    monkeypatch.setenv("HALIDE_TORCH_CACHE", str(tmp_path))  # Only a build warns.
+
     def exact(a, out):
         out[hl._] = a[hl._] * ht.math.constant(0.1, a)
 

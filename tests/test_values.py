@@ -141,7 +141,8 @@ def test_each_cpu_variant(variant):
             for step in (1, 3):
                 x, y, z = a[::step], b[::step], c[::step]
                 expected = (x.to(wide) * y.to(wide) + z.to(wide)).to(dtype)
-                torch.testing.assert_close(ht.muladd(x, y, z), expected, rtol=0, atol=0, equal_nan=True)
+                result = ht.muladd(x, y, z)
+                torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
         image = torch.rand(1, 3, 20, 37)
         torch.testing.assert_close(ht.imaging.pixel_conv(image, image[:, :1]), image * image[:, :1])
         torch.testing.assert_close(ht.imaging.ssim(image, image), torch.tensor(1.0))

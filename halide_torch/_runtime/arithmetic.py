@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import _C
 from . import torch_internals as internals
@@ -33,25 +34,32 @@ PartialRules.add, PartialRules.mul = staticmethod(_ADD.call), staticmethod(_MUL.
 
 def add(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
     """`a + b`, with torch's broadcasting and type promotion."""
-    if out is None and isinstance(a, Tensor) and isinstance(b, Tensor):
-        return _ADD.call(a, b)  # type: ignore[no-any-return]
+    if out is None and not is_dynamo_compiling():
+        result: Tensor | None = _ADD.call_directly(a, b)
+        if result is not None:
+            return result
     return call_with_operands(_ADD, (a, b), out)
 
 
 def mul(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
     """`a * b`, with torch's broadcasting and type promotion."""
-    if out is None and isinstance(a, Tensor) and isinstance(b, Tensor):
-        return _MUL.call(a, b)  # type: ignore[no-any-return]
+    if out is None and not is_dynamo_compiling():
+        result: Tensor | None = _MUL.call_directly(a, b)
+        if result is not None:
+            return result
     return call_with_operands(_MUL, (a, b), out)
 
 
 def muladd(a: Operand, b: Operand, c: Operand, *, out: Tensor | None = None) -> Tensor:
     """`a * b + c` in one pass, with torch's broadcasting and type promotion."""
-    if out is None and isinstance(a, Tensor) and isinstance(b, Tensor):
-        if isinstance(c, Tensor):
-            return _MULADD.call(a, b, c)  # type: ignore[no-any-return]
-        if type(c) is float and a.is_floating_point():
+    if out is None and type(c) is float:
+        # With integer tensors the number would decide the dtype, which a scalar argument cannot.
+        if isinstance(a, Tensor) and isinstance(b, Tensor) and a.is_floating_point():
             return _MULADD_NUMBER.call(a, b, c)  # type: ignore[no-any-return]
+    elif out is None and not is_dynamo_compiling():
+        result: Tensor | None = _MULADD.call_directly(a, b, c)
+        if result is not None:
+            return result
     return call_with_operands(_MULADD, (a, b, c), out)
 
 

@@ -33,8 +33,8 @@ class Rules(Protocol):
 class Call:
     rules: Rules
     compute: Any  # Takes the tensors, and returns a tensor or a tuple of them.
-    grad_enabled: bool
-    forward_grad_enabled: bool
+    # Under a transform, the caller's grad mode and forward grad mode.
+    modes: tuple[bool, bool] | None = None
 
 
 def needs_recording(tensors: Sequence[Tensor]) -> bool:
@@ -69,12 +69,12 @@ class _Node(internals.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Tensor) -> Any:
         save(ctx, call.rules, tensors, ctx.needs_input_grad[1:])
-        if not internals.transforms_active():
+        if call.modes is None:
             return call.compute(tensors)
         # apply() turned both modes off, but the transforms further out record with them.
         with (
-            torch.set_grad_enabled(call.grad_enabled),
-            internals.set_forward_grad_enabled(call.forward_grad_enabled),
+            torch.set_grad_enabled(call.modes[0]),
+            internals.set_forward_grad_enabled(call.modes[1]),
         ):
             return call.compute(tensors)
 
@@ -93,8 +93,8 @@ def node_type(name: str) -> Any:
 
 
 def record(node: Any, rules: Rules, compute: Any, tensors: Sequence[Tensor]) -> Any:
-    call = Call(rules, compute, torch.is_grad_enabled(), internals.forward_grad_enabled())
     if not internals.transforms_active():
-        return node.apply(call, *tensors)
+        return node.apply(Call(rules, compute), *tensors)
+    call = Call(rules, compute, (torch.is_grad_enabled(), internals.forward_grad_enabled()))
     with internals.enable_single_level_autograd_function():
         return node.apply(call, *tensors)

@@ -62,10 +62,8 @@ class KernelRules:
 
     def _call(self, tensors: list[Tensor], *steps: int) -> list[Tensor]:
         path = [*self.path, *steps]
-        outputs: list[Tensor]
         if self.operator.executor.source.fuses_gradients or len(path) == 1 or len(steps) == 2:
-            outputs = self.operator.derivative_op(tensors, *self.scalars, path, self.batch_dims)
-            return outputs
+            return list(self.operator.derivative_op(tensors, *self.scalars, path, self.batch_dims))
         return self._call_per_gradient(tensors, steps[0])
 
     def _call_per_gradient(self, tensors: list[Tensor], mask: int) -> list[Tensor]:
@@ -104,7 +102,7 @@ class PartialRules:
         self.operator = operator
         self.spec = spec = operator.executor.spec
         names = [tensor.name for tensor in spec.tensors]
-        self.factors = [factor and names.index(factor) for factor in spec.partials or ()]
+        self.factors = [names.index(name) if name else None for name in spec.partials or ()]
         self.needed = functools.cache(self._needed)
 
     def _needed(self, wanted: Sequence[bool]) -> Sequence[bool]:

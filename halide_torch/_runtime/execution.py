@@ -12,6 +12,11 @@ from .launch import check_storage, launch
 from .validation import Results, describe_results, dtype_name, empty_outputs
 
 
+def _kernel_dtype(spec: OperatorSpec, results: Results) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, spec.kernel_dtype(dtype_name(results.dtype)))
+    return dtype
+
+
 class Executor:
     def __init__(self, spec: OperatorSpec, source: KernelSource) -> None:
         self.spec = spec
@@ -36,7 +41,7 @@ class Executor:
     ) -> list[Tensor]:
         spec = self.derivative(path)
         results = describe_results(spec, tensors, batch_dims)
-        outputs = empty_outputs(spec, tensors, results, self._kernel_dtype(results))
+        outputs = empty_outputs(spec, tensors, results, _kernel_dtype(spec, results))
         self.run_into(outputs, results, tensors, scalars, path)
         pairs = zip(outputs, spec.outputs, strict=True)
         return [
@@ -59,7 +64,8 @@ class Executor:
                 limits = torch.iinfo(getattr(torch, argument.dtype or ""))
                 if not limits.min <= scalar <= limits.max:
                     raise ValueError(
-                        f"{spec.name}: expected '{argument.name}' to fit {argument.dtype}, got {scalar}"
+                        f"{spec.name}: expected '{argument.name}' to fit {argument.dtype}, "
+                        f"got {scalar}"
                     )
         if not any(output.numel() for output in outputs):
             return
@@ -73,10 +79,6 @@ class Executor:
         else:
             self._launch(outputs, results, tensors, scalars, path)
 
-    def _kernel_dtype(self, results: Results) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, self.spec.kernel_dtype(dtype_name(results.dtype)))
-        return dtype
-
     def _launch(
         self,
         outputs: Sequence[Tensor],
@@ -85,7 +87,7 @@ class Executor:
         scalars: Sequence[float],
         path: DerivativePath,
     ) -> None:
-        dtype = self._kernel_dtype(results)
+        dtype = _kernel_dtype(self.derivative(path), results)
         target = "cuda" if results.device.type == "cuda" else cpu_variant()
         wanted = KernelId(self.spec.key, path, dtype_name(dtype), target)
         if (kernel := self._kernels.get(wanted)) is None:

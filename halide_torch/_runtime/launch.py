@@ -118,8 +118,8 @@ def _launch_batches(
             _memory(spec.name, name, tensor)
             for name, tensor in zip(names, (*inputs, *written), strict=True)
         ]
-        arguments = [*memory[: len(inputs)], *scalars, *memory[len(inputs) :]]
-        if failure := kernel.native.launch(arguments, index):
+        read, rest = memory[: len(inputs)], memory[len(inputs) :]
+        if failure := kernel.native.launch([*read, *scalars, *rest], index):
             return failure
         for target, result in zip(targets, written, strict=True):
             if result is not target:

@@ -5,10 +5,19 @@ from collections.abc import Sequence
 from torch import Tensor
 
 
+def holds(condition: bool) -> bool:
+    """False if a traced size depends on data, so that the real call has the last word."""
+    if type(condition) is bool:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import.
+
+    return guard_or_false(condition)
+
+
 def broadcast_strides(tensor: Tensor, shape: Sequence[int]) -> list[int]:
     missing = len(shape) - tensor.dim()
     spans = zip(tensor.shape, tensor.stride(), shape[missing:], strict=True)
-    return [0] * missing + [stride if size == full else 0 for size, stride, full in spans]
+    return [0] * missing + [0 if holds(size != full) else step for size, step, full in spans]
 
 
 def output_strides(shape: Sequence[int], tensors: Sequence[Tensor]) -> list[int]:
@@ -21,11 +30,13 @@ def output_strides(shape: Sequence[int], tensors: Sequence[Tensor]) -> list[int]
 
     def compare(inner: int, outer: int) -> int:
         for strides in given:
-            if strides[inner] == 0 or strides[outer] == 0:
+            if holds(strides[inner] == 0) or holds(strides[outer] == 0):
                 continue
-            if strides[inner] != strides[outer]:
-                return 1 if strides[inner] > strides[outer] else -1
-            if shape[inner] > shape[outer]:
+            if holds(strides[inner] < strides[outer]):
+                return -1
+            if holds(strides[inner] > strides[outer]):
+                return 1
+            if holds(strides[inner] == strides[outer]) and holds(shape[inner] > shape[outer]):
                 return 1
         return 0
 

@@ -65,7 +65,8 @@ class Operator:
         for (name, kind), value in zip(self._inputs, values, strict=True):
             if not isinstance(value, _ACCEPTED_TYPES[kind]):
                 raise TypeError(
-                    f"{self.__name__}: expected '{name}' to be {'an' if kind == 'int' else 'a'} {kind}, got {type(value).__name__}"
+                    f"{self.__name__}: expected '{name}' to be {'an' if kind == 'int' else 'a'} "
+                    f"{kind}, got {type(value).__name__}"
                 )
         return values
 

@@ -95,4 +95,4 @@ def define_out_variant(operator: Registration) -> internals.Op:
     definition.implement(real, fake, vmap)
     definition.library.impl(name, functionalize, "Functionalize")
     definition.library.impl(name, skip_autograd, "Autograd", with_keyset=True)
-    return definition.op  # type: ignore[no-any-return]
+    return definition.op

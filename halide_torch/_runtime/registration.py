@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .. import _C
-from .._spec import FLOATING_DTYPES, KernelId, OperatorSpec
+from .._spec import OperatorSpec
 from . import autograd, sharding
 from . import torch_internals as internals
 from .batching import with_leading_batch
 from .derivatives import KernelRules, PartialRules
 from .execution import Executor
-from .kernels import Kernel, KernelSource
+from .fast_path import add_fast_path
+from .kernels import KernelSource
 
 _NESTED_KEYS = ("NestedTensorCPU", "NestedTensorCUDA")
 _libraries: list[torch.library.Library] = []  # A collected library undoes its registrations.
@@ -30,7 +31,8 @@ class OpDefinition:
         _libraries.append(self.library)
         self.library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         packet, _, overload = name.partition(".")
-        self.op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+        overloads = getattr(getattr(torch.ops, namespace), packet)
+        self.op: internals.Op = getattr(overloads, overload or "default")
 
     def implement(
         self, real: Callable[..., Any], fake: Callable[..., Any], vmap: Callable[..., Any]
@@ -54,13 +56,14 @@ class Registration:
         self.node = autograd.node_type("".join(part.title() for part in spec.name.split("_")))
         self._partials = PartialRules(self) if spec.partials else None
         self._is_tensor = [argument.dims is not None for argument in spec.inputs]
+        self._only_tensors = all(self._is_tensor)
         self.op = self._define_op()
         self.derivative_op = self._define_derivative_op()
-        self._entry_point = internals.entry_point(self.op)
+        self.call_directly = add_fast_path(self)
 
     def split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The tensors and the scalars."""
-        if all(self._is_tensor):
+        if self._only_tensors:
             return arguments, ()
         pairs = list(zip(arguments, self._is_tensor, strict=True))
         return [a for a, tensor in pairs if tensor], [a for a, tensor in pairs if not tensor]
@@ -75,23 +78,10 @@ class Registration:
         return self._partials or KernelRules(self, scalars)
 
     def call(self, *arguments: Any) -> Any:
-        """As `self.op`, but ordinary tensors skip the dispatcher's round trip through Python."""
-        if (
-            torch.compiler.is_compiling()
-            or internals.transforms_active()
-            or internals.in_dual_level()
-        ):
-            return self.op(*arguments)
-        differentiable = False
-        for argument in arguments:
-            if internals.is_plain(argument):
-                differentiable |= argument.requires_grad
-            elif type(argument) is not float:
-                return self.op(*arguments)
-        if differentiable and torch.is_grad_enabled():
-            return self.op(*arguments)
-        with internals.below_autograd():
-            return self._entry_point(*arguments)
+        """As `self.op`, but faster where there is a fast path."""
+        if not is_dynamo_compiling() and (result := self.call_directly(*arguments)) is not None:
+            return result
+        return self.op(*arguments)
 
     def _define_op(self) -> internals.Op:
         spec = self.spec
@@ -133,7 +123,6 @@ class Registration:
         definition.library.impl(definition.name, differentiate, "Autograd", with_keyset=True)
         if spec.pointwise:
             sharding.add_rule(op, spec)
-        self._add_fast_path(definition.name)
         return op
 
     def _define_derivative_op(self) -> internals.Op:
@@ -200,29 +189,3 @@ class Registration:
         if self.spec.gradient != "none" and autograd.needs_recording(tensors):
             return autograd.record(self.node, rules, compute, tensors)
         return compute(tensors)
-
-    def _add_fast_path(self, name: str) -> None:
-        spec = self.spec
-        kinds = "".join(argument.python_type[0].lower() for argument in spec.inputs)
-        if not spec.strided or "i" in kinds or any(a.dtype for a in (*spec.tensors, *spec.outputs)):
-            return
-
-        def fallback(*arguments: Any) -> list[Any]:
-            capsules, scalars = self.split(arguments)
-            tensors = internals.tensors_from_capsules(capsules)
-            with internals.below_autograd(), internals.without_torch_function():
-                outputs = self.executor.run(tensors, scalars)
-            return [internals.capsule_from_tensor(output) for output in outputs]
-
-        path = _C.claim_fast_path(spec.name, kinds, len(spec.outputs), fallback)
-        if path is None:
-            return
-
-        def adopt(wanted: KernelId, kernel: Kernel) -> None:
-            path.set_kernel(
-                wanted.target == "cuda", FLOATING_DTYPES.index(wanted.dtype), kernel.native
-            )
-
-        self.executor.on_forward_kernel = adopt
-        for key in ("CPU", "CUDA"):
-            path.register_with_torch(self.namespace, name, key)

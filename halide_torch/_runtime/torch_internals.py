@@ -22,20 +22,32 @@ without_torch_function = _C.DisableTorchFunction
 transforms_active = _C._are_functorch_transforms_active
 forward_grad_enabled = _C._is_fwd_grad_enabled
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
-tensors_from_capsules = _C._aoti.alloc_tensors_by_stealing_from_void_ptrs  # The singular leaks.
+is_grad_enabled = torch.is_grad_enabled
+# Despite its name, the first leaves the handle to its owner; the second makes a new one.
+tensor_from_capsule = _C._aoti.alloc_tensor_by_stealing_from_void_ptr
 capsule_from_tensor = _C._aoti.unsafe_alloc_void_ptr_from_tensor
 
 _AFTER_AUTOGRAD = _C._after_autograd_keyset
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MOST_LEGACY_LEVELS = 64
 
 
 def is_plain(tensor: object) -> bool:
-    return type(tensor) in _PLAIN_TYPES
+    return type(tensor) in PLAIN_TYPES
 
 
 def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
+
+
+# While any of these is true, a call has to go through torch.ops.
+MODE_CHECKS = (
+    transforms_active,
+    _C._len_torch_dispatch_stack,
+    _C._is_torch_function_mode_enabled,
+    _C._is_tracing,
+    in_dual_level,
+)
 
 
 def unpack_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -47,11 +59,6 @@ def unpack_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
 def redispatch_below_autograd(op: Op, keyset: Any, arguments: Sequence[Any]) -> Any:
     with below_autograd():
         return op.redispatch(keyset & _AFTER_AUTOGRAD, *arguments)
-
-
-def entry_point(op: Op) -> Any:
-    """Calls the dispatcher without the Python frame of `op.__call__`."""
-    return op._op
 
 
 def allow_in_graph_once_compiling(function: type) -> None:

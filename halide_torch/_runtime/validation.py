@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._signature import evaluate
 from .._spec import Argument, OperatorSpec
-from .layout import output_strides
+from .layout import holds, output_strides
 
 SUPPORTED = "dense (torch.strided) tensors on the CPU or on NVIDIA CUDA devices"
 
@@ -93,7 +93,7 @@ def result_dtype(spec: OperatorSpec, tensors: Sequence[Tensor], check: bool = Tr
 
 
 def promote(tensors: Sequence[Tensor]) -> torch.dtype:
-    """As in torch, a 0-d tensor counts only if it is of a higher kind than those with dimensions."""
+    """As in torch, a 0-d tensor counts only if its kind is higher than the other tensors'."""
 
     def kind(tensor: Tensor) -> int:
         return 2 if tensor.is_complex() else int(tensor.is_floating_point())
@@ -125,9 +125,10 @@ def _broadcast_shape(spec: OperatorSpec, tensors: Sequence[Tensor]) -> list[int]
     shape = [1] * max(tensor.dim() for tensor in tensors)
     for index, tensor in enumerate(tensors):
         for dim in range(-tensor.dim(), 0):
-            if shape[dim] == 1:
-                shape[dim] = tensor.shape[dim]
-            elif tensor.shape[dim] != 1 and tensor.shape[dim] != shape[dim]:
+            size = tensor.shape[dim]
+            if holds(shape[dim] == 1):
+                shape[dim] = size
+            elif not holds(size == 1) and holds(size != shape[dim]):
                 earlier = " and ".join(
                     f"'{argument.name}' of shape {list(other.shape)}"
                     for argument, other in zip(spec.tensors[:index], tensors, strict=False)
@@ -153,7 +154,7 @@ def _bind_symbols(spec: OperatorSpec, tensors: Sequence[Tensor], batch_dims: int
         for index, (dim, size) in enumerate(zip(dims, tensor.shape[batch_dims:], strict=True)):
             if dim.isidentifier() and dim not in sizes:
                 sizes[dim], owners[dim] = size, name
-            elif size != evaluate(dim, sizes):
+            elif holds(size != evaluate(dim, sizes)):
                 clash = f"dimension {index} is {size}, not {evaluate(dim, sizes)}"
                 if dim in sizes:
                     clash = f"{dim} is {sizes[dim]} in '{owners[dim]}' and {size} in '{name}'"
@@ -168,7 +169,7 @@ def _output_shape(spec: OperatorSpec, output: Argument, sizes: dict[str, int]) -
             size = evaluate(dim, sizes)
         except ZeroDivisionError:
             size = None
-        if size is None or size < 0:
+        if size is None or holds(size < 0):
             raise RuntimeError(
                 f"{spec.name}: dimension {dim} of '{output.name}' would be "
                 f"{'undefined' if size is None else size} with {sizes}"

@@ -61,7 +61,7 @@ def build_library(
     for declaration, path in paths:
         spec = declaration.spec
         reason = unverified.get((spec.key, path[:1])) or unverified.get((spec.key, path))
-        for dtype in dict.fromkeys(map(spec.kernel_dtype, spec.dtypes)):
+        for dtype in dict.fromkeys(map(spec.derivative(path).kernel_dtype, spec.dtypes)):
             for target in variants or targets.all_targets(host):
                 kernel = KernelId(spec.key, path, dtype, target)
                 if reason:

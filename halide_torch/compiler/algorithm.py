@@ -33,6 +33,10 @@ class Algorithm:
     requirements: list[tuple[Any, list[Any]]] = field(default_factory=list)
     instance: Any = None  # The generator that defined the outputs, unless they are derived.
 
+    @property
+    def strided(self) -> bool:
+        return bool(self.numbers)
+
     def constrain(self, buffer: Any, argument: Argument) -> None:
         """Tells Halide what the run time has checked."""
         for index in range(buffer.dimensions()):
@@ -150,7 +154,7 @@ def _differentiate(algorithm: Algorithm, spec: OperatorSpec, mask: int) -> list[
         if not argument.floating:
             continue
         gradient = next(upstream)
-        if spec.pointwise:
+        if algorithm.strided:
             # Halide clamps each index to these bounds, and can fold the widest away.
             lasts = [_INT32_MAX] * algorithm.rank
         else:

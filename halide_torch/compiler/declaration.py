@@ -1,6 +1,5 @@
 """Checks what `@ht.operator` was given, and turns it into a spec."""
 
-import inspect
 import keyword
 import os
 from collections.abc import Iterable, Mapping
@@ -90,7 +89,7 @@ def declare(
         outputs=outputs,
         dtypes=_dtype_names(name, dtypes),
         gradient=gradient,
-        partials=partials and tuple(partials.factors[name] for name in signature.inputs),
+        partials=tuple(map(partials.factors.get, signature.inputs)) if partials else None,
         strided=outputs[0].dims == POINTWISE and not self_scheduled and not sources,
     )
     if hand_written:
@@ -105,7 +104,7 @@ def _overload(generator: Any) -> str:
 
 
 def _check_generator(generator: Any, context: str) -> None:
-    if not (inspect.isclass(generator) and halide_internals.generator_name(generator)):
+    if not halide_internals.generator_name(generator):
         raise TypeError(f"{context} needs an @hl.generator class, got {generator!r}")
     if generator.configure is not hl.Generator.configure:
         raise TypeError(f"{generator.__name__}: configure() is not supported; declare the buffers")
@@ -114,7 +113,8 @@ def _check_generator(generator: Any, context: str) -> None:
 def _arguments(
     generator: Any, signature: Signature
 ) -> tuple[tuple[Argument, ...], tuple[Argument, ...]]:
-    inputs, outputs = [], []
+    inputs: list[Argument] = []
+    outputs: list[Argument] = []
     members = halide_internals.declared_members(generator)
     for side, kind in ((signature.inputs, hl.InputBuffer), (signature.outputs, hl.OutputBuffer)):
         declared = [name for name, (member, _, _) in members.items() if isinstance(member, kind)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -97,6 +98,7 @@ class _Child:
                 os.dup2(self._log.fileno(), descriptor)
             sys.stdout = sys.stderr = self._log
             faulthandler.disable()
+            gc.disable()  # It could run the destructors of the parent's CUDA objects.
             warnings.resetwarnings()
             pickle.dump(_outcome(job), self._result)
             self._result.flush()

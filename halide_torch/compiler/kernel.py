@@ -16,18 +16,14 @@ from . import halide_internals, targets
 from .algorithm import Algorithm, build_algorithm
 from .cache import Cache, Entry, digest
 from .cpu_schedule import schedule_for_cpu
+from .cuda_lowering import lower_for_cuda
 from .declaration import Declaration
-from .errors import Refusal
 from .gpu_schedule import schedule_for_gpu
 from .placement import Placement
 from .pointwise_schedule import CPU_RANK, GPU_RANK, schedule_pointwise
 
 _HALIDE_VERSION = metadata.version("halide")
 _ESTIMATED_EXTENT = 256
-_KERNEL_TEXT = re.compile("cuda_buf|cuda_gpu_source_kernels")  # Halide's own Buffers, for the PTX.
-_BUFFER = r"(?:\(.*?\))?([\w$]+)\.buffer"
-_WRITTEN_ON_HOST = re.compile(rf"_halide_buffer_set_host_dirty\({_BUFFER}, \(uint1\)1")
-_READ_ON_HOST = re.compile(rf"halide_copy_to_host\({_BUFFER}")
 _READABLE_FILES = {
     "stmt": hl.OutputFileType.conceptual_stmt,
     "assembly": hl.OutputFileType.assembly,
@@ -83,12 +79,8 @@ def build_kernel(request: KernelRequest, cache: Cache) -> Entry:
 
 def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
     declaration, (_, path, dtype, variant) = request.declaration, request.kernel
-    on_gpu, strided = variant == "cuda", declaration.spec.strided
-    # strict_float keeps NaN, infinities and signed zeros. The launcher vouches for the bounds of
-    # strided kernels.
-    features = "-strict_float-no_runtime-no_bounds_query" + (
-        "-no_asserts" * (strided and not on_gpu)
-    )
+    on_gpu, strided = variant == "cuda", declaration.spec.derivative(path).strided
+    features = "-strict_float-no_runtime-no_bounds_query"  # The first keeps NaN and infinities.
     target = hl.Target(request.host + targets.FEATURES[variant] + features)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
@@ -132,7 +124,7 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
             _autoschedule(pipeline, algorithm, autoscheduler, request.estimates or {}, target)
         traits = KernelTraits(not strided, False, False, all_gradients)
         if on_gpu:
-            module, traits = _lower_for_cuda(
+            module, traits = lower_for_cuda(
                 pipeline, algorithm, arguments, name, target, folder, traits
             )
         else:
@@ -188,47 +180,3 @@ def _autoschedule(
         scalar.set_estimate(1)
     halide_internals.load_autoscheduler(name)
     pipeline.apply_autoscheduler(target, hl.AutoschedulerParams(name))
-
-
-def _lower_for_cuda(
-    pipeline: Any,
-    algorithm: Algorithm,
-    arguments: list[Any],
-    name: str,
-    target: Any,
-    folder: Path,
-    traits: KernelTraits,
-) -> tuple[Any, KernelTraits]:
-    def lower() -> tuple[Any, str]:
-        pipeline.invalidate_cache()
-        module = pipeline.compile_to_module(arguments, name, target)
-        module.compile({hl.OutputFileType.conceptual_stmt: str(folder / "lowered")})
-        return module, (folder / "lowered").read_text()
-
-    # A scalar load costs a GPU the same at any stride, so only vector code needs its inputs copied.
-    dense = [buffer for buffer in algorithm.buffers if buffer.dimensions() and traits.unit_stride]
-    for buffer in dense:
-        buffer.dim(0).set_stride(hl.Expr())
-    module, statement = lower()
-    vectorized = traits.unit_stride and "ramp(" in statement
-    if vectorized:
-        for buffer in dense:
-            buffer.dim(0).set_stride(1)
-        module, statement = lower()
-
-    embedded = [b.name() for b in module.buffers() if not _KERNEL_TEXT.match(b.name())]
-    if embedded:
-        raise Refusal(
-            f"it embeds the Buffer '{embedded[0]}', which Halide would upload to one device only; "
-            "pass it as an input. The CPU operator still works."
-        )
-    on_host = _WRITTEN_ON_HOST.search(statement) or _READ_ON_HOST.search(statement)
-    if on_host:
-        raise Refusal(
-            f"the stage '{on_host[1]}' is computed or read on the host, which needs a copy and a "
-            "synchronization on every call. Give every stage a GPU schedule, or return "
-            "NotImplemented from schedule() when self.target().has_gpu_feature(). The CPU "
-            "operator still works."
-        )
-    atomic = bool(re.search(r"^\s*atomic\b", statement, re.MULTILINE))
-    return module, traits._replace(unit_stride=vectorized, aligned=vectorized, atomic=atomic)

@@ -55,7 +55,8 @@ def _schedule_cpu(output: Any, inputs: Sequence[Any], lanes: int) -> None:
     # which the launcher runs without waking a thread.
     width, height = results[0].dim(0).extent(), results[0].dim(1).extent()
     rows = hl.clamp(_ELEMENTS_PER_TASK // width, 1, height)
-    output.split(x, x_task, x, _ELEMENTS_PER_TASK, GUARD).split(y, y_task, y, rows, GUARD)
+    piece = hl.min((width + lanes - 1) // lanes, _ELEMENTS_PER_TASK // lanes) * lanes
+    output.split(x, x_task, x, piece, GUARD).split(y, y_task, y, rows, GUARD)
     output.reorder(x, y, x_task, y_task).fuse(x_task, y_task, task).parallel(task)
     output.vectorize(x, lanes, GUARD)
 

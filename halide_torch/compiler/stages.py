@@ -72,7 +72,7 @@ class Stage:
     @property
     def gathers(self) -> bool:
         """Whether each point of the Func is computed on its own."""
-        return len(self.pure) == self.func.dimensions()
+        return len(self.pure) == len(self.place)
 
     @property
     def accumulates(self) -> bool:
@@ -130,7 +130,7 @@ def _read(func: Any, update: int | None, func_names: Collection[str]) -> Stage:
         bound[let[1]] = variables_in(value)
         if _is_irregular(value, irregular_lets):
             irregular_lets.add(let[1])
-    calls = {}
+    calls: dict[Call, None] = {}
     for match in re.finditer(rf"({_NAME})\(", whole):
         if match[1] in func_names:
             arguments = tuple(filter(None, _split(whole, match.end(), ", ")))

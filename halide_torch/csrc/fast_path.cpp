@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <utility>
 
 #include "platform.h"
@@ -144,10 +143,9 @@ bool try_run(const FastPath& path, const uint64_t* stack, OwnedTensor* results) 
   for (size_t i = 0; i < kinds.size(); ++i) {
     if (kinds[i] == 't') continue;
     const int parameter = call.first_scalar_parameter() + call.scalar_count;
-    double real;
-    std::memcpy(&real, &stack[i], sizeof real);
-    scalars[call.scalar_count++] = kinds[i] == 'f' ? kernel->convert(parameter, real)
-                                                   : kernel->convert(parameter, stack[i] & 1);
+    scalars[call.scalar_count++] = kinds[i] == 'f'
+                                       ? kernel->convert(parameter, unbox_double(stack[i]))
+                                       : kernel->convert(parameter, stack[i] & 1);
   }
 
   for (; call.outputs < path.outputs; ++call.outputs) {
@@ -170,16 +168,27 @@ bool try_run(const FastPath& path, const uint64_t* stack, OwnedTensor* results) 
   return true;
 }
 
+thread_local std::exception_ptr* error_of_direct_call = nullptr;
+
 void run_boxed(const FastPath& path, uint64_t* stack) {
-  OwnedTensor arguments[2 * kMaxOperands], results[kMaxOperands];
+  std::exception_ptr* error = std::exchange(error_of_direct_call, nullptr);
+  OwnedTensor tensors[kMaxOperands], *results = tensors;
   for (size_t i = 0; i < path.argument_kinds.size(); ++i) {
-    if (path.argument_kinds[i] == 't') arguments[i].reset(reinterpret_cast<TensorHandle>(stack[i]));
+    if (path.argument_kinds[i] == 't') (results++)->reset(reinterpret_cast<TensorHandle>(stack[i]));
   }
-  if (!try_run(path, stack, results)) {
-    std::vector<OwnedTensor> computed = path.fallback(stack);
-    std::move(computed.begin(), computed.end(), results);
+  try {
+    if (!try_run(path, stack, results)) path.fallback(stack, results);
+  } catch (...) {
+    if (!error) throw;
+    *error = std::current_exception();
+    for (int i = 0; i < path.outputs; ++i) {  // The dispatcher still expects tensors.
+      TensorHandle placeholder = nullptr;
+      torch_cpu().aoti_torch_new_tensor_handle(tensors[0].get(), &placeholder);
+      results[i].reset(placeholder);
+    }
   }
-  for (int i = 0; i < path.outputs; ++i) stack[i] = reinterpret_cast<uint64_t>(results[i].release());
+  for (int i = 0; i < path.outputs; ++i)
+    stack[i] = reinterpret_cast<uint64_t>(results[i].release());
 }
 
 constexpr size_t kPoolSize = 256;
@@ -198,15 +207,28 @@ FastPath* FastPath::claim() {
   return slot < kPoolSize ? pool + slot : nullptr;
 }
 
-void FastPath::register_with_torch(const std::string& space, const std::string& op,
-                                   const char* key) const {
+void FastPath::register_with_torch(const std::string& space) const {
   static constexpr auto trampolines = make_trampolines(std::make_index_sequence<kPoolSize>());
   const TorchCpu& torch = torch_cpu();
-  TorchLibraryOpaque* library = nullptr;  // Never deleted: that would undo the registration.
-  if (torch.aoti_torch_library_init_impl(space.c_str(), key, "fast_path.cpp", __LINE__, &library) ||
-      torch.torch_library_impl(library, op.c_str(), trampolines[this - pool], kTorchAbiVersion)) {
-    throw std::runtime_error("torch refused the " + std::string(key) + " kernel of " + name);
+  const std::string op = overload.empty() ? name : name + "." + overload;
+  for (const char* key : {"CPU", "CUDA"}) {
+    TorchLibraryOpaque* library = nullptr;  // Never deleted: that would undo the registration.
+    if (torch.aoti_torch_library_init_impl(space.c_str(), key, "fast_path.cpp", 0, &library) ||
+        torch.torch_library_impl(library, op.c_str(), trampolines[this - pool], kTorchAbiVersion)) {
+      throw std::runtime_error("torch refused the " + std::string(key) + " kernel of " + name);
+    }
   }
+}
+
+bool FastPath::call_dispatcher(uint64_t* stack, std::exception_ptr& error) const {
+  error_of_direct_call = &error;
+  const bool returned = !torch_cpu().torch_call_dispatcher(qualified_name.c_str(), overload.c_str(),
+                                                           stack, kTorchAbiVersion);
+  error_of_direct_call = nullptr;
+  for (int i = 0; returned && error && i < outputs; ++i) {
+    TensorDeleter()(reinterpret_cast<TensorHandle>(stack[i]));
+  }
+  return returned && !error;
 }
 
 }  // namespace halide_torch

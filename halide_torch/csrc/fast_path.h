@@ -3,6 +3,8 @@
 #pragma once
 
 #include <atomic>
+#include <cstring>
+#include <exception>
 #include <functional>
 #include <string>
 
@@ -13,17 +15,27 @@ namespace halide_torch {
 struct FastPath {
   static constexpr int kDtypes = 4;  // float16, bfloat16, float32, float64
 
-  std::string name;
+  std::string name, qualified_name, overload;
   std::string argument_kinds;  // One letter each: t(ensor), f(loat) or b(ool).
   int outputs = 0;
-  // Takes the arguments off a boxed stack, which keeps owning them, and returns the outputs.
-  std::function<std::vector<OwnedTensor>(const uint64_t* stack)> fallback;
+  // Takes the arguments off a boxed stack, which keeps owning them, and sets the results.
+  std::function<void(const uint64_t* stack, OwnedTensor* results)> fallback;
   std::atomic<const Kernel*> kernels[2][kDtypes] = {};  // [on CUDA][dtype], set once built.
 
   // Boxed kernels get no closure, so each needs a function of its own from a fixed pool.
   // Returns null once that is used up.
   static FastPath* claim();
-  void register_with_torch(const std::string& space, const std::string& op, const char* key) const;
+  void register_with_torch(const std::string& space) const;
+
+  // Replaces the arguments on the stack with the results, and returns whether it did. The C ABI
+  // reduces an exception to a status, so one from our own kernel comes back in `error`.
+  bool call_dispatcher(uint64_t* stack, std::exception_ptr& error) const;
 };
+
+inline double unbox_double(uint64_t slot) {
+  double real;
+  std::memcpy(&real, &slot, sizeof real);
+  return real;
+}
 
 }  // namespace halide_torch

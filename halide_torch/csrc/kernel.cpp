@@ -110,7 +110,8 @@ halide_buffer_t Kernel::wrap(int index, void* data, halide_dimension_t* dimensio
 void Kernel::run(void** arguments, int device) const {
   ErrorLog log;
   const LogScope scope(&log);
-  const int status = device == kCpu ? run_(arguments) : CudaHandoff(*library_, device).run(run_, arguments);
+  const int status =
+      device == kCpu ? run_(arguments) : CudaHandoff(*library_, device).run(run_, arguments);
   if (status == 0) return;
   if (log.first_message.empty()) log.first_message = "Halide error " + std::to_string(status);
   throw KernelError(log.first_message, cause_of(status));

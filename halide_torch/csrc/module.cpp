@@ -3,13 +3,13 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
-#include <cstring>
 #include <tuple>
 #include <variant>
 
 #include "fast_path.h"
 #include "platform.h"
 #include "pointwise.h"
+#include "python_call.h"
 
 namespace py = pybind11;
 
@@ -83,59 +83,21 @@ void launch_pointwise(const Kernel& kernel, const std::vector<Argument>& inputs,
   run_pointwise(kernel, call, device);
 }
 
-// Carries a Python exception through torch's dispatcher with its type intact. Torch has its own
-// pybind11, and builtin_exception is the one class whose layout all versions share.
-class PythonError : public py::builtin_exception {
- public:
-  explicit PythonError(const py::error_already_set& error)
-      : py::builtin_exception(std::string(py::str(error.value()))), error_(error) {}
-  void set_error() const override { PyErr_SetObject(error_.type().ptr(), error_.value().ptr()); }
-
- private:
-  py::error_already_set error_;
-};
-
-// Tensors cross as capsules of handles, which the receiver owns.
-std::vector<OwnedTensor> call_python(py::handle kernel, const std::string& kinds,
-                                     const uint64_t* stack) {
-  const py::gil_scoped_acquire gil;
-  try {
-    py::list arguments;
-    for (size_t i = 0; i < kinds.size(); ++i) {
-      if (kinds[i] == 't') {
-        TensorHandle copy = nullptr;
-        torch_cpu().aoti_torch_new_tensor_handle(reinterpret_cast<TensorHandle>(stack[i]), &copy);
-        arguments.append(py::capsule(static_cast<void*>(copy)));
-      } else if (kinds[i] == 'f') {
-        double real;
-        std::memcpy(&real, &stack[i], sizeof real);
-        arguments.append(real);
-      } else {
-        arguments.append(static_cast<bool>(stack[i] & 1));
-      }
-    }
-    std::vector<OwnedTensor> results;
-    for (const py::handle result : kernel(*arguments)) {
-      results.emplace_back(result.cast<py::capsule>().get_pointer<AtenTensorOpaque>());
-    }
-    return results;
-  } catch (const py::error_already_set& error) {
-    throw PythonError(error);
-  }
-}
-
-FastPath* claim_fast_path(const std::string& name, const std::string& kinds, int outputs,
-                          py::function fallback) {
-  if (kinds.size() + outputs > kMaxOperands) return nullptr;
-  FastPath* path = FastPath::claim();
-  if (!path) return nullptr;
+// Returns the path with its direct call, or None if the operator cannot have one.
+py::object claim_fast_path(const std::string& space, const std::string& name,
+                           const std::string& overload, const std::string& kinds, int outputs,
+                           py::handle internals, py::function fallback, py::function record) {
+  FastPath* path = kinds.size() + outputs <= kMaxOperands ? FastPath::claim() : nullptr;
+  if (!path) return py::none();
   path->name = name;
+  path->qualified_name = space + "::" + name;
+  path->overload = overload;
   path->argument_kinds = kinds;
   path->outputs = outputs;
-  path->fallback = [kernel = fallback.release(), kinds](const uint64_t* stack) {
-    return call_python(kernel, kinds, stack);
-  };
-  return path;
+  set_fallback(*path, internals, std::move(fallback));
+  path->register_with_torch(space);
+  return py::make_tuple(py::cast(path, py::return_value_policy::reference),
+                        make_direct_call(*path, internals, std::move(record)));
 }
 
 template <typename... Arguments>
@@ -169,13 +131,12 @@ PYBIND11_MODULE(_C, module) {
       .def("launch_pointwise", reporting_failure(launch_pointwise));
 
   py::class_<FastPath>(module, "FastPath", py::module_local())
-      .def("register_with_torch", &FastPath::register_with_torch)
       .def("set_kernel", [](FastPath& path, bool cuda, int dtype, py::object kernel) {
         path.kernels[cuda][dtype] = kernel.cast<const Kernel*>();
         kernel.release();
       });
 
-  module.def("claim_fast_path", claim_fast_path, py::return_value_policy::reference);
+  module.def("claim_fast_path", claim_fast_path);
   module.def("builtin_library", [] { return reinterpret_cast<uintptr_t>(halide_torch_library()); });
   module.def("read_manifest",
              [](uintptr_t library) { return reinterpret_cast<const Library*>(library)->manifest; });

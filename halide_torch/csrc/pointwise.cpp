@@ -52,15 +52,15 @@ class LoopNest {
     }
     std::exception_ptr error;
     std::mutex mutex;
-    const bool ran =
-        parallel_for(outer_count, kElementsPerThread / inner_count, [&](int64_t begin, int64_t end) {
-          try {
-            run_range(begin, end);
-          } catch (...) {
-            const std::lock_guard lock(mutex);
-            error = std::current_exception();
-          }
-        });
+    const bool ran = parallel_for(outer_count, kElementsPerThread / inner_count,
+                                  [&](int64_t begin, int64_t end) {
+                                    try {
+                                      run_range(begin, end);
+                                    } catch (...) {
+                                      const std::lock_guard lock(mutex);
+                                      error = std::current_exception();
+                                    }
+                                  });
     if (error) std::rethrow_exception(error);
     if (!ran) throw KernelError("torch's thread pool failed");
   }
@@ -170,7 +170,8 @@ class LoopNest {
       auto& slot = slots[i].held;
       for (int loop = 0; loop < kernel_rank_; ++loop) {
         const int64_t step = extents[loop] > 1 ? stride(i, loop) : loop == 0;
-        slot.dimensions[loop] = {0, static_cast<int32_t>(extents[loop]), static_cast<int32_t>(step)};
+        slot.dimensions[loop] = {0, static_cast<int32_t>(extents[loop]),
+                                 static_cast<int32_t>(step)};
       }
       const int parameter = buffer_parameter(i);
       slot.buffer = kernel_.wrap(parameter, pointers[i], slot.dimensions, device_);

@@ -1,0 +1,19 @@
+// The fast path's two borders with Python: in from a public function, out to the Python kernel.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "fast_path.h"
+
+namespace halide_torch {
+
+// `internals` is _runtime/torch_internals.py, and `kernel` the operator's Python kernel.
+void set_fallback(FastPath& path, pybind11::handle internals, pybind11::function kernel);
+
+// A function that enters the dispatcher through the C ABI, at a third of the cost of torch.ops.
+// It takes the operator's arguments. It hands them to `record` if they need a gradient, and
+// returns None if they, or torch's current modes, need the whole of torch.ops.
+pybind11::object make_direct_call(const FastPath& path, pybind11::handle internals,
+                                  pybind11::function record);
+
+}  // namespace halide_torch
