@@ -31,7 +31,13 @@ def load(stored: Any, dtype: str) -> Any:
     return hl.cast(compute_type(dtype), stored)
 
 
-def store(value: Any, dtype: str) -> Any:
+def store(value: Any, dtype: str, target: Any) -> Any:
+    if dtype == "float16" and not (
+        target.has_gpu_feature() or target.has_feature(hl.TargetFeature.F16C)
+    ):
+        # Halide's emulation of this cast turns NaN into infinity.
+        half = hl.reinterpret(hl.UInt(16), hl.cast(hl.Float(16), value))
+        return hl.reinterpret(hl.Float(16), hl.select(hl.is_nan(value), hl.u16(0x7E00), half))
     if dtype != "bfloat16":
         return hl.cast(TYPES[dtype], value)
     bits = hl.reinterpret(hl.UInt(32), value)

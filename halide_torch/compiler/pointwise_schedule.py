@@ -26,7 +26,9 @@ def schedule_pointwise(algorithm: Algorithm, aligned: Any, target: Any) -> list[
     point = tuple(hl.Var(f"x{index}") for index in range(algorithm.rank))
     pairs = list(zip(algorithm.outputs, algorithm.spec.outputs, strict=True))
     output = hl.Func("stored")
-    output[point] = tuple(dtypes.store(f[point], a.dtype or algorithm.dtype) for f, a in pairs)
+    output[point] = tuple(
+        dtypes.store(f[point], a.dtype or algorithm.dtype, target) for f, a in pairs
+    )
     algorithm.constrain(output.output_buffers()[0], algorithm.spec.outputs[0])
     for buffer in (*algorithm.buffers, *output.output_buffers()):
         buffer.dim(0).set_stride(hl.Expr())
