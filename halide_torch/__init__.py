@@ -21,7 +21,7 @@ if _typing.TYPE_CHECKING or _importlib_util.find_spec("halide_torch._C"):
     from . import imaging, nn
     from ._runtime.arithmetic import AddFunction, MulAddFunction, add, mul, muladd
     from ._runtime.check import check
-elif "torch" in _sys.modules:
+elif _sys.modules.get("torch"):
     raise ImportError(_NOT_BUILT)
 # Otherwise this is the build itself, which needs only the decorator and the compiler.
 
