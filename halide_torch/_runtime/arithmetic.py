@@ -35,7 +35,7 @@ PartialRules.add, PartialRules.mul = staticmethod(_ADD.call), staticmethod(_MUL.
 def add(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
     """`a + b`, with torch's broadcasting and type promotion."""
     if out is None and not is_dynamo_compiling():
-        result: Tensor | None = _ADD.call_directly(a, b)
+        result: Tensor | None = _ADD.shortcut(a, b)
         if result is not None:
             return result
     return call_with_operands(_ADD, (a, b), out)
@@ -44,7 +44,7 @@ def add(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
 def mul(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
     """`a * b`, with torch's broadcasting and type promotion."""
     if out is None and not is_dynamo_compiling():
-        result: Tensor | None = _MUL.call_directly(a, b)
+        result: Tensor | None = _MUL.shortcut(a, b)
         if result is not None:
             return result
     return call_with_operands(_MUL, (a, b), out)
@@ -57,7 +57,7 @@ def muladd(a: Operand, b: Operand, c: Operand, *, out: Tensor | None = None) -> 
         if isinstance(a, Tensor) and isinstance(b, Tensor) and a.is_floating_point():
             return _MULADD_NUMBER.call(a, b, c)  # type: ignore[no-any-return]
     elif out is None and not is_dynamo_compiling():
-        result: Tensor | None = _MULADD.call_directly(a, b, c)
+        result: Tensor | None = _MULADD.shortcut(a, b, c)
         if result is not None:
             return result
     return call_with_operands(_MULADD, (a, b, c), out)

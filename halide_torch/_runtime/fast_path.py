@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from .. import _C
 from .._spec import FLOATING_DTYPES, KernelId
 from . import autograd
 from . import torch_internals as internals
+from .definition import define_forward
 from .kernels import Kernel
 
 if TYPE_CHECKING:
@@ -35,17 +37,23 @@ def add_fast_path(operator: "Registration") -> Callable[..., Any]:
         tensors, scalars = operator.split(arguments)
         return operator.node.apply(autograd.Call(operator.rules(scalars), compute), *tensors)
 
-    names = (operator.namespace, spec.name, spec.overload)
-    claimed = _C.claim_fast_path(*names, kinds, len(spec.outputs), internals, python_kernel, record)
-    if claimed is None:
+    outputs = len(spec.outputs)
+    path = _C.claim_fast_path(spec.name, spec.overload, kinds, outputs, internals, python_kernel)
+    if path is None:
         return _never
-    path, call_directly = claimed
+
+    # The operator's Autograd kernel is Python, so calls with no gradient go to a twin without one.
+    twin = define_forward(f"_{operator.namespace}", spec)
+    twin.serve_every_backend(operator.op)
+    twin.library.impl(twin.name, torch.library.fallthrough_kernel, "Autograd")
+    for namespace in (operator.namespace, twin.namespace):
+        path.register_with_torch(namespace)
 
     def adopt(wanted: KernelId, kernel: Kernel) -> None:
         path.set_kernel(wanted.target == "cuda", FLOATING_DTYPES.index(wanted.dtype), kernel.native)
 
     operator.executor.on_forward_kernel = adopt
-    return call_directly
+    return _C.make_shortcut(kinds, internals, internals.entry_point(twin.op), record)
 
 
 def _never(*arguments: Any) -> None:

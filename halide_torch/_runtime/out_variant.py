@@ -8,9 +8,10 @@ from torch import Tensor
 
 from . import torch_internals as internals
 from .batching import with_leading_batch
+from .definition import OpDefinition, schema_arguments
 from .launch import check_storage
 from .layout import is_dense, may_overlap_partly, repeats_elements
-from .registration import OpDefinition, Registration, schema_arguments
+from .registration import Registration
 from .validation import Results, check_layout, describe_results
 
 
@@ -41,7 +42,7 @@ def copy_into(operator: str, out: Tensor, result: Tensor) -> None:
 def define_out_variant(operator: Registration) -> internals.Op:
     spec, executor = operator.spec, operator.executor
     name = f"{spec.name}_out.{spec.overload}".removesuffix(".")
-    schema = f"({', '.join(schema_arguments(spec.inputs))}, Tensor(a!) out) -> ()"
+    schema = f"({schema_arguments(spec.inputs)}, Tensor(a!) out) -> ()"
     definition = OpDefinition(operator.namespace, name, schema)
 
     def validate(tensors: Sequence[Tensor], out: Tensor) -> Results:

@@ -4,10 +4,9 @@ Each operator is two ops. `name` has the generator's arguments. `name_derivative
 as a list, and computes the derivative that `path` names over `batch_dims` leading dimensions.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -15,38 +14,11 @@ from .._spec import OperatorSpec
 from . import autograd, sharding
 from . import torch_internals as internals
 from .batching import with_leading_batch
+from .definition import OpDefinition, define_forward
 from .derivatives import KernelRules, PartialRules
 from .execution import Executor
 from .fast_path import add_fast_path
 from .kernels import KernelSource
-
-_NESTED_KEYS = ("NestedTensorCPU", "NestedTensorCUDA")
-_libraries: list[torch.library.Library] = []  # A collected library undoes its registrations.
-
-
-class OpDefinition:
-    def __init__(self, namespace: str, name: str, schema: str) -> None:
-        self.namespace, self.name = namespace, name
-        self.library = torch.library.Library(namespace, "FRAGMENT")
-        _libraries.append(self.library)
-        self.library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-        packet, _, overload = name.partition(".")
-        overloads = getattr(getattr(torch.ops, namespace), packet)
-        self.op: internals.Op = getattr(overloads, overload or "default")
-
-    def implement(
-        self, real: Callable[..., Any], fake: Callable[..., Any], vmap: Callable[..., Any]
-    ) -> None:
-        # `real` serves every backend, so that one without a kernel gets a clear error.
-        for key in ("CompositeExplicitAutograd", *_NESTED_KEYS):
-            self.library.impl(self.name, real, key)
-        internals.handle_jagged_tensors(self.op, real, self.library)
-        torch.library.register_fake(self.op, fake, lib=self.library)
-        torch.library.register_vmap(self.op, vmap, lib=self.library)
-
-
-def schema_arguments(arguments: Sequence[Any]) -> list[str]:
-    return [f"{argument.python_type} {argument.name}" for argument in arguments]
 
 
 class Registration:
@@ -59,7 +31,7 @@ class Registration:
         self._only_tensors = all(self._is_tensor)
         self.op = self._define_op()
         self.derivative_op = self._define_derivative_op()
-        self.call_directly = add_fast_path(self)
+        self.shortcut = add_fast_path(self)
 
     def split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The tensors and the scalars."""
@@ -79,18 +51,13 @@ class Registration:
 
     def call(self, *arguments: Any) -> Any:
         """As `self.op`, but faster where there is a fast path."""
-        if not is_dynamo_compiling() and (result := self.call_directly(*arguments)) is not None:
+        if not is_dynamo_compiling() and (result := self.shortcut(*arguments)) is not None:
             return result
         return self.op(*arguments)
 
     def _define_op(self) -> internals.Op:
         spec = self.spec
-        returns = ", ".join(["Tensor"] * len(spec.outputs))
-        definition = OpDefinition(
-            self.namespace,
-            f"{spec.name}.{spec.overload}".removesuffix("."),
-            f"({', '.join(schema_arguments(spec.inputs))}) -> ({returns})",
-        )
+        definition = define_forward(self.namespace, spec)
         op = definition.op
 
         def packed(outputs: Sequence[Any]) -> Any:

@@ -40,12 +40,13 @@ def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
-# While any of these is true, a call has to go through torch.ops.
+# While any of these is true, something watches or transforms calls, and must see the public op.
 MODE_CHECKS = (
     transforms_active,
     _C._len_torch_dispatch_stack,
     _C._is_torch_function_mode_enabled,
     _C._is_tracing,
+    _C._autograd._profiler_enabled,
     in_dual_level,
 )
 
@@ -54,6 +55,11 @@ def unpack_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
     """Names the level, since a compiled graph enters it without telling Python."""
     primal, tangent = torch._unpack_dual(tensor, 0)
     return primal, tangent
+
+
+def entry_point(op: Op) -> Callable[..., Any]:
+    """Calls the op without a Python frame."""
+    return op._op
 
 
 def redispatch_below_autograd(op: Op, keyset: Any, arguments: Sequence[Any]) -> Any:

@@ -168,27 +168,15 @@ bool try_run(const FastPath& path, const uint64_t* stack, OwnedTensor* results) 
   return true;
 }
 
-thread_local std::exception_ptr* error_of_direct_call = nullptr;
-
 void run_boxed(const FastPath& path, uint64_t* stack) {
-  std::exception_ptr* error = std::exchange(error_of_direct_call, nullptr);
   OwnedTensor tensors[kMaxOperands], *results = tensors;
   for (size_t i = 0; i < path.argument_kinds.size(); ++i) {
     if (path.argument_kinds[i] == 't') (results++)->reset(reinterpret_cast<TensorHandle>(stack[i]));
   }
-  try {
-    if (!try_run(path, stack, results)) path.fallback(stack, results);
-  } catch (...) {
-    if (!error) throw;
-    *error = std::current_exception();
-    for (int i = 0; i < path.outputs; ++i) {  // The dispatcher still expects tensors.
-      TensorHandle placeholder = nullptr;
-      torch_cpu().aoti_torch_new_tensor_handle(tensors[0].get(), &placeholder);
-      results[i].reset(placeholder);
-    }
-  }
-  for (int i = 0; i < path.outputs; ++i)
+  if (!try_run(path, stack, results)) path.fallback(stack, results);
+  for (int i = 0; i < path.outputs; ++i) {
     stack[i] = reinterpret_cast<uint64_t>(results[i].release());
+  }
 }
 
 constexpr size_t kPoolSize = 256;
@@ -218,17 +206,6 @@ void FastPath::register_with_torch(const std::string& space) const {
       throw std::runtime_error("torch refused the " + std::string(key) + " kernel of " + name);
     }
   }
-}
-
-bool FastPath::call_dispatcher(uint64_t* stack, std::exception_ptr& error) const {
-  error_of_direct_call = &error;
-  const bool returned = !torch_cpu().torch_call_dispatcher(qualified_name.c_str(), overload.c_str(),
-                                                           stack, kTorchAbiVersion);
-  error_of_direct_call = nullptr;
-  for (int i = 0; returned && error && i < outputs; ++i) {
-    TensorDeleter()(reinterpret_cast<TensorHandle>(stack[i]));
-  }
-  return returned && !error;
 }
 
 }  // namespace halide_torch

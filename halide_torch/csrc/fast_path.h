@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <cstring>
-#include <exception>
 #include <functional>
 #include <string>
 
@@ -15,7 +14,7 @@ namespace halide_torch {
 struct FastPath {
   static constexpr int kDtypes = 4;  // float16, bfloat16, float32, float64
 
-  std::string name, qualified_name, overload;
+  std::string name, overload;
   std::string argument_kinds;  // One letter each: t(ensor), f(loat) or b(ool).
   int outputs = 0;
   // Takes the arguments off a boxed stack, which keeps owning them, and sets the results.
@@ -26,10 +25,6 @@ struct FastPath {
   // Returns null once that is used up.
   static FastPath* claim();
   void register_with_torch(const std::string& space) const;
-
-  // Replaces the arguments on the stack with the results, and returns whether it did. The C ABI
-  // reduces an exception to a status, so one from our own kernel comes back in `error`.
-  bool call_dispatcher(uint64_t* stack, std::exception_ptr& error) const;
 };
 
 inline double unbox_double(uint64_t slot) {

@@ -83,21 +83,18 @@ void launch_pointwise(const Kernel& kernel, const std::vector<Argument>& inputs,
   run_pointwise(kernel, call, device);
 }
 
-// Returns the path with its direct call, or None if the operator cannot have one.
-py::object claim_fast_path(const std::string& space, const std::string& name,
-                           const std::string& overload, const std::string& kinds, int outputs,
-                           py::handle internals, py::function fallback, py::function record) {
+// Null if the operator cannot have one.
+FastPath* claim_fast_path(const std::string& name, const std::string& overload,
+                          const std::string& kinds, int outputs, py::handle internals,
+                          py::function fallback) {
   FastPath* path = kinds.size() + outputs <= kMaxOperands ? FastPath::claim() : nullptr;
-  if (!path) return py::none();
+  if (!path) return nullptr;
   path->name = name;
-  path->qualified_name = space + "::" + name;
   path->overload = overload;
   path->argument_kinds = kinds;
   path->outputs = outputs;
   set_fallback(*path, internals, std::move(fallback));
-  path->register_with_torch(space);
-  return py::make_tuple(py::cast(path, py::return_value_policy::reference),
-                        make_direct_call(*path, internals, std::move(record)));
+  return path;
 }
 
 template <typename... Arguments>
@@ -131,12 +128,14 @@ PYBIND11_MODULE(_C, module) {
       .def("launch_pointwise", reporting_failure(launch_pointwise));
 
   py::class_<FastPath>(module, "FastPath", py::module_local())
+      .def("register_with_torch", &FastPath::register_with_torch)
       .def("set_kernel", [](FastPath& path, bool cuda, int dtype, py::object kernel) {
         path.kernels[cuda][dtype] = kernel.cast<const Kernel*>();
         kernel.release();
       });
 
-  module.def("claim_fast_path", claim_fast_path);
+  module.def("claim_fast_path", claim_fast_path, py::return_value_policy::reference);
+  module.def("make_shortcut", make_shortcut);
   module.def("builtin_library", [] { return reinterpret_cast<uintptr_t>(halide_torch_library()); });
   module.def("read_manifest",
              [](uintptr_t library) { return reinterpret_cast<const Library*>(library)->manifest; });

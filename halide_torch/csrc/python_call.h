@@ -10,10 +10,9 @@ namespace halide_torch {
 // `internals` is _runtime/torch_internals.py, and `kernel` the operator's Python kernel.
 void set_fallback(FastPath& path, pybind11::handle internals, pybind11::function kernel);
 
-// A function that enters the dispatcher through the C ABI, at a third of the cost of torch.ops.
-// It takes the operator's arguments. It hands them to `record` if they need a gradient, and
-// returns None if they, or torch's current modes, need the whole of torch.ops.
-pybind11::object make_direct_call(const FastPath& path, pybind11::handle internals,
-                                  pybind11::function record);
+// A function of the operator's arguments. It hands them to `record` if they need a gradient, and
+// otherwise to `twin`. It returns None if they, or torch's current modes, need the operator itself.
+pybind11::object make_shortcut(const std::string& kinds, pybind11::handle internals,
+                               pybind11::function twin, pybind11::function record);
 
 }  // namespace halide_torch

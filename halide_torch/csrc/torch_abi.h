@@ -20,7 +20,6 @@ constexpr uint64_t kTorchAbiVersion = uint64_t{2} << 56 | uint64_t{10} << 48;
 #define HALIDE_TORCH_CPU_FUNCTIONS(F)                                                    \
   F(aoti_torch_device_type_cpu, ())                                                      \
   F(aoti_torch_device_type_cuda, ())                                                     \
-  F(aoti_torch_layout_strided, ())                                                       \
   F(aoti_torch_dtype_uint8, ())                                                          \
   F(aoti_torch_dtype_float16, ())                                                        \
   F(aoti_torch_dtype_bfloat16, ())                                                       \
@@ -29,20 +28,17 @@ constexpr uint64_t kTorchAbiVersion = uint64_t{2} << 56 | uint64_t{10} << 48;
   F(aoti_torch_get_dim, (TensorHandle, int64_t*))                                        \
   F(aoti_torch_get_sizes, (TensorHandle, int64_t**))                                     \
   F(aoti_torch_get_strides, (TensorHandle, int64_t**))                                   \
-  F(aoti_torch_get_layout, (TensorHandle, int32_t*))                                     \
   F(aoti_torch_get_dtype, (TensorHandle, int32_t*))                                      \
   F(aoti_torch_get_device_type, (TensorHandle, int32_t*))                                \
   F(aoti_torch_get_device_index, (TensorHandle, int32_t*))                               \
   F(aoti_torch_get_storage_offset, (TensorHandle, int64_t*))                             \
   F(aoti_torch_get_storage_size, (TensorHandle, int64_t*))                               \
-  F(aoti_torch_new_tensor_handle, (TensorHandle, TensorHandle*))                         \
   F(aoti_torch_delete_tensor_object, (TensorHandle))                                     \
   F(aoti_torch_empty_strided,                                                            \
     (int64_t, const int64_t*, const int64_t*, int32_t, int32_t, int32_t, TensorHandle*)) \
   F(aoti_torch_library_init_impl,                                                        \
     (const char*, const char*, const char*, uint32_t, TorchLibraryOpaque**))             \
   F(torch_library_impl, (TorchLibraryOpaque*, const char*, BoxedKernel, uint64_t))       \
-  F(torch_call_dispatcher, (const char*, const char*, uint64_t*, uint64_t))              \
   F(torch_get_const_data_ptr, (TensorHandle, const void**))                              \
   F(torch_get_mutable_data_ptr, (TensorHandle, void**))                                  \
   F(torch_parallel_for, (int64_t, int64_t, int64_t, ParallelBody, void*))
