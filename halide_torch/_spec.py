@@ -24,6 +24,10 @@ def mask_of(flags: Iterable[bool]) -> int:
     return sum(1 << index for index, flag in enumerate(flags) if flag)
 
 
+def bits_of(mask: int) -> list[int]:
+    return [1 << index for index in range(mask.bit_length()) if mask >> index & 1]
+
+
 def masked(items: Sequence[_Item], mask: int) -> list[_Item]:
     return [item for index, item in enumerate(items) if mask >> index & 1]
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import torch_internals as internals
+from .definition import packed
 
 
 class Rules(Protocol):
@@ -62,7 +63,7 @@ def push_forward(ctx: Any, tangents: Sequence[Any]) -> Any:
     with internals.set_forward_grad_enabled(True):
         primals = [internals.unpack_dual(tensor)[0] for tensor in ctx.saved_tensors]
         results = ctx.rules.jvp(primals, tangents)
-    return results[0] if len(results) == 1 else tuple(results)
+    return packed(results)
 
 
 class _Node(internals.SingleLevelFunction):

@@ -39,6 +39,11 @@ def schema_arguments(arguments: Sequence[Argument]) -> str:
     return ", ".join(f"{argument.python_type} {argument.name}" for argument in arguments)
 
 
+def packed(outputs: Sequence[Any]) -> Any:
+    """As an op returns them."""
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
 def define_forward(namespace: str, spec: OperatorSpec) -> OpDefinition:
     name = f"{spec.name}.{spec.overload}".removesuffix(".")
     returns = ", ".join(["Tensor"] * len(spec.outputs))

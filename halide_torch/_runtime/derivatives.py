@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._spec import DerivativePath, mask_of
+from .._spec import DerivativePath, bits_of, mask_of
 from .validation import describe_results, dtype_of
 
 if TYPE_CHECKING:
@@ -62,6 +63,10 @@ class KernelRules:
 
     def _call(self, tensors: list[Tensor], *steps: int) -> list[Tensor]:
         path = [*self.path, *steps]
+        if len(path) == 1 and self.operator.spec.strided and not is_dynamo_compiling():
+            gradients = self.operator.fast_paths.gradients(tensors, self.scalars, steps[0])
+            if gradients is not None:
+                return gradients
         if self.operator.executor.source.fuses_gradients or len(path) == 1 or len(steps) == 2:
             return list(self.operator.derivative_op(tensors, *self.scalars, path, self.batch_dims))
         return self._call_per_gradient(tensors, steps[0])
@@ -69,7 +74,7 @@ class KernelRules:
     def _call_per_gradient(self, tensors: list[Tensor], mask: int) -> list[Tensor]:
         """Prebuilt kernels differentiate one gradient at a time, so sum over those."""
         *earlier, last = self.path
-        bits = [1 << bit for bit in range(last.bit_length()) if last >> bit & 1]
+        bits = bits_of(last)
         inputs, upstream = tensors[: -len(bits)], tensors[-len(bits) :]
         parts = [
             self.operator.derivative_op(

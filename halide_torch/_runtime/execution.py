@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._spec import DerivativePath, KernelId, OperatorSpec, mask_of, masked
+from .._spec import DerivativePath, KernelId, OperatorSpec, bits_of, mask_of, masked
 from .kernels import Kernel, KernelSource, cpu_variant
 from .launch import check_storage, launch
 from .validation import Results, describe_results, dtype_name, empty_outputs
@@ -22,8 +22,12 @@ class Executor:
         self.spec = spec
         self.source = source
         self.derivative = functools.cache(spec.derivative)
-        self.on_forward_kernel: Callable[[KernelId, Kernel], None] = lambda *_: None
         self._kernels: dict[KernelId, Kernel] = {}
+        self._watchers: dict[DerivativePath, Callable[[KernelId, Kernel], None]] = {}
+
+    def watch(self, path: DerivativePath, watcher: Callable[[KernelId, Kernel], None]) -> None:
+        """The watcher is shown each kernel that runs for this path."""
+        self._watchers[path] = watcher
 
     def fake(
         self, tensors: Sequence[Tensor], path: DerivativePath = (), batch_dims: int = 0
@@ -73,8 +77,7 @@ class Executor:
             for output in outputs:  # Nothing flows back from an empty result.
                 output.zero_()
         elif len(outputs) > 1 and path and not self.source.fuses_gradients:
-            bits = [1 << bit for bit in range(path[-1].bit_length()) if path[-1] >> bit & 1]
-            for bit, output in zip(bits, outputs, strict=True):
+            for bit, output in zip(bits_of(path[-1]), outputs, strict=True):
                 self.run_into([output], results, tensors, scalars, (*path[:-1], bit))
         else:
             self._launch(outputs, results, tensors, scalars, path)
@@ -92,8 +95,8 @@ class Executor:
         wanted = KernelId(self.spec.key, path, dtype_name(dtype), target)
         if (kernel := self._kernels.get(wanted)) is None:
             kernel = self._kernels[wanted] = self.source.find(wanted, results.sizes, scalars)
-            if not path:
-                self.on_forward_kernel(wanted, kernel)
+        if watcher := self._watchers.get(path):
+            watcher(wanted, kernel)
         if kernel.traits.all_gradients:
             primal = self.spec.tensors
             every = [a for a in primal if a.floating]

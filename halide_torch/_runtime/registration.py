@@ -5,6 +5,7 @@ as a list, and computes the derivative that `path` names over `batch_dims` leadi
 """
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 from torch import Tensor
@@ -14,10 +15,10 @@ from .._spec import OperatorSpec
 from . import autograd, sharding
 from . import torch_internals as internals
 from .batching import with_leading_batch
-from .definition import OpDefinition, define_forward
+from .definition import OpDefinition, define_forward, packed
 from .derivatives import KernelRules, PartialRules
 from .execution import Executor
-from .fast_path import add_fast_path
+from .fast_path import FastPaths
 from .kernels import KernelSource
 
 
@@ -31,13 +32,14 @@ class Registration:
         self._only_tensors = all(self._is_tensor)
         self.op = self._define_op()
         self.derivative_op = self._define_derivative_op()
-        self.shortcut = add_fast_path(self)
+        self.fast_paths = FastPaths(self)
+        self.shortcut = self.fast_paths.forward
 
     def split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-        """The tensors and the scalars."""
+        """The tensors and the scalars. Further arguments, a derivative's, are tensors."""
         if self._only_tensors:
             return arguments, ()
-        pairs = list(zip(arguments, self._is_tensor, strict=True))
+        pairs = list(zip_longest(arguments, self._is_tensor, fillvalue=True))
         return [a for a, tensor in pairs if tensor], [a for a, tensor in pairs if not tensor]
 
     def join(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> Sequence[Any]:
@@ -59,9 +61,6 @@ class Registration:
         spec = self.spec
         definition = define_forward(self.namespace, spec)
         op = definition.op
-
-        def packed(outputs: Sequence[Any]) -> Any:
-            return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
         def real(*arguments: Any) -> Any:
             return packed(self.executor.run(*self.split(arguments)))
@@ -140,7 +139,7 @@ class Registration:
 
             def compute(tensors: Sequence[Tensor]) -> Any:
                 outputs = internals.redispatch_below_autograd(op, keyset, (list(tensors), *rest))
-                return outputs[0] if len(outputs) == 1 else tuple(outputs)
+                return packed(outputs)
 
             outputs = self._record(
                 KernelRules(self, scalars, tuple(path), batch_dims), compute, tensors

@@ -130,8 +130,8 @@ PYBIND11_MODULE(_C, module) {
   py::class_<FastPath>(module, "FastPath", py::module_local())
       .def("register_with_torch", &FastPath::register_with_torch)
       .def("set_kernel", [](FastPath& path, bool cuda, int dtype, py::object kernel) {
-        path.kernels[cuda][dtype] = kernel.cast<const Kernel*>();
-        kernel.release();
+        const Kernel* native = kernel.cast<const Kernel*>();
+        if (path.kernels[cuda][dtype].exchange(native) != native) kernel.release();
       });
 
   module.def("claim_fast_path", claim_fast_path, py::return_value_policy::reference);
