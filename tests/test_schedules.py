@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import halide_torch as ht
 
-from .zoo import each_case, hl, results, unary, x, y
+from .zoo import each_case, hl, n, over, results, unary, x, y
 
 pytestmark = pytest.mark.compiler
 GUARD = hl.TailStrategy.GuardWithIf
@@ -107,6 +107,24 @@ def test_the_automatic_schedule_is_vectorized_and_parallel(case, path, tmp_path)
     cpu, cuda = lowered("baseline"), lowered("cuda")
     assert "parallel (" in cpu and "ramp(" in cpu
     assert "gpu_block" in cuda and "gpu_thread" in cuda
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (2, 33, 70, 37)])
+def test_a_sum_in_blocks(sizes, device):
+    @ht.operator("a[N, I, K], b[K, J] -> out[N, I, J]")
+    @hl.generator(name="product")
+    class product:
+        a = hl.InputBuffer(None, 3)
+        b = hl.InputBuffer(None, 2)
+        out = hl.OutputBuffer(None, 3)
+
+        def generate(self):
+            r = over(self.a)
+            self.out[x, y, n] = hl.sum(self.a[r, y, n] * self.b[x, r])
+
+    arguments = [torch.randn(sizes[:3]).to(device), torch.randn(sizes[2:]).to(device)]
+    expected = results(lambda a, b: (a[..., None] * b).sum(2), arguments)
+    assert_close(results(product, arguments), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.cuda

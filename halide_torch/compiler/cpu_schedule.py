@@ -30,6 +30,7 @@ class _Scheduler:
         self.placement, self.target = placement, target
         self.innermost: dict[str, int] = {}  # The dimension that vectors run along; 0 if absent.
         self.in_parts: set[Stage] = set()
+        self.results = placement.copied_to_outputs()
         self.transposed: set[tuple[str, str]] = set()
 
     def plan(self, name: str) -> None:
@@ -48,6 +49,20 @@ class _Scheduler:
                     self.innermost[call.callee] = self._best_dimension(call.callee)
         elif name in placement.stored:
             self.innermost[name] = self._best_dimension(name)
+        elif len(stages) > 1 and placement.is_read_through_a_clamp(name):
+            # Inline, the clamp would reach the sum's own loads and turn them into gathers.
+            placement.stored.add(name)
+            self.innermost[name] = self._best_dimension(name)
+        elif name in self.results and len(stages) > 1:
+            # A buffer costs a result little, and lets a long sum go in blocks.
+            dimension = self._best_dimension(name)
+            if self._blocked_along(stages[-1], self._variables(name, dimension)) is not None:
+                placement.stored.add(name)
+                self.innermost[name] = dimension
+
+    def _variables(self, name: str, innermost: int) -> list[Any]:
+        variables = list(self.placement.funcs[name].args())
+        return [variables.pop(innermost), *variables] if variables else []
 
     def _best_dimension(self, name: str) -> int:
         stages = self.placement.stages[name]
@@ -97,12 +112,12 @@ class _Scheduler:
         if not stages:
             func.compute_root()
             return
-        variables = list(func.args())
+        variables = self._variables(name, self.innermost.get(name, 0))
         if variables:
-            variables.insert(0, variables.pop(self.innermost.get(name, 0)))
             for stage in set(stages) - self.in_parts:
                 self._transpose_operands(stage, variables[0].name())
-        wrapped = self.placement.can_wrap(name) and not self.in_parts & set(stages)
+        in_blocks = name in self.results and self._blocked_along(stages[-1], variables) is not None
+        wrapped = self.placement.can_wrap(name) and not (in_blocks or self.in_parts & set(stages))
         holder = func.in_() if wrapped else func
         holder.compute_root()
         if self.innermost.get(name):
@@ -119,6 +134,8 @@ class _Scheduler:
                 with contextlib.suppress(hl.HalideError):  # Not associative: it stays whole.
                     self._sum_in_parts(stage)
                 self._map(stage.handle, func, stage.variables)
+            elif (along := self._blocked_along(stage, variables)) is not None:
+                self._sum_in_blocks(stage, variables, along)
             else:
                 self._update(stage, variables)
 
@@ -149,6 +166,26 @@ class _Scheduler:
         ]
         unused = (v for v in variables[1:] if not any(v.name() in names for names in vectors))
         return next(unused, None) if vectors else None
+
+    def _blocked_along(self, stage: Stage, variables: Sequence[Any]) -> Any:
+        """For a sum like a matrix product's, the variable that reuses its vectors; or None."""
+        pure = [variable for variable in variables if variable.name() in stage.pure]
+        if not (stage.accumulates and stage.summed and pure and pure[0] is variables[0]):
+            return None
+        # An RVar that is a whole index by itself writes no point twice, so it may be reordered.
+        indices = [rvar for rvar in stage.moving if rvar.name() in stage.place]
+        return self._sharing_loads(stage, pure + indices)
+
+    def _sum_in_blocks(self, stage: Stage, variables: Sequence[Any], along: Any) -> None:
+        """A block of rows is fetched once, and then serves each value of `along` from the cache."""
+        x, *outer = (variable for variable in variables if variable.name() in stage.pure)
+        *inner_sums, last_sum = stage.summed
+        handle, lane, row = stage.handle, hl.Var(), hl.RVar()
+        handle.split(x, x, lane, 4 * self._lanes(stage.func), GUARD).vectorize(lane)
+        handle.split(last_sum, last_sum, row, _TILE_HEIGHT, GUARD)
+        others = [v for v in (*stage.moving, x, *outer) if v.name() != along.name()]
+        handle.reorder(lane, *inner_sums, row, along, last_sum, *others)
+        handle.parallel(fuse(handle, [v for v in others if v.name() in stage.pure], hl.Var()))
 
     def _map_in_tiles(self, func: Any, variables: Sequence[Any], sharing: Any) -> None:
         """Those vectors then come from the cache."""
@@ -201,11 +238,6 @@ class _Scheduler:
         partial.compute_root().reorder_storage(lane, *outer).reorder(lane, *outer).vectorize(lane)
         update = partial.update().vectorize(lane)
         if len(kept) > 1:
-            update.reorder(lane, rest, *_moving(stage), *stage.variables, part).parallel(part)
+            update.reorder(lane, rest, *stage.moving, *stage.variables, part).parallel(part)
         else:
             update.parallel(fuse(update, stage.variables, part))
-
-
-def _moving(stage: Stage) -> list[Any]:
-    summed = {rvar.name() for rvar in stage.summed}
-    return [rvar for rvar in stage.rvars if rvar.name() not in summed]

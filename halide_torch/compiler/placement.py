@@ -28,15 +28,28 @@ class Placement:
         """As a table of all pairwise differences would."""
         return bool(self.funcs[name].dimensions() > self._rank)
 
-    def _place(self, name: str) -> None:
-        stages = self.stages[name]
-        uses = [
+    def copied_to_outputs(self) -> set[str]:
+        copied = set(self.outputs)
+        for name in reversed(self.stages):
+            stages = self.stages[name]
+            if name in copied and len(stages) == 1 and stages[0].copies:
+                copied.add(stages[0].calls[0].callee)
+        return copied - self.outputs
+
+    def is_read_through_a_clamp(self, name: str) -> bool:
+        return any("likely(" in index for _, call in self._uses(name) for index in call.arguments)
+
+    def _uses(self, name: str) -> list[tuple[Stage, Call]]:
+        return [
             (stage, call)
             for consumer, its_stages in self.stages.items()
             for stage in its_stages
             for call in stage.calls
             if call.callee == name != consumer
         ]
+
+    def _place(self, name: str) -> None:
+        stages, uses = self.stages[name], self._uses(name)
         # A Func that no stage calls feeds an extern stage.
         if not stages or not uses or not all(stage.gathers for stage in stages):
             self.stored.add(name)

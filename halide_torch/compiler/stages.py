@@ -65,6 +65,11 @@ class Stage:
         return [rvar for rvar in self.rvars if rvar.name() not in moving]
 
     @property
+    def moving(self) -> list[Any]:
+        summed = {rvar.name() for rvar in self.summed}
+        return [rvar for rvar in self.rvars if rvar.name() not in summed]
+
+    @property
     def has_few_points(self) -> bool:
         """A guess, for a sum over more dimensions than it has free ones."""
         return len(self.summed) > len(self.pure) and (self.gathers or len(self.summed) > 1)
@@ -73,6 +78,12 @@ class Stage:
     def gathers(self) -> bool:
         """Whether each point of the Func is computed on its own."""
         return len(self.pure) == len(self.place)
+
+    @property
+    def copies(self) -> bool:
+        return len(self.calls) == 1 and self.text.endswith(
+            f"({', '.join(self.calls[0].arguments)})"
+        )
 
     @property
     def accumulates(self) -> bool:
