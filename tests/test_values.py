@@ -94,6 +94,19 @@ def test_any_shapes_strides_and_dtypes(operation, device, data):
 
 
 @each(FUNCTIONS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("width", [3, 12, 24, 257, 40_001])
+def test_each_form_of_the_cpu_loop(operation, dtype, width):
+    height = 100_000 // width + 1
+    *others, base = torch.randn(operation.arity, height, 2 * width).to(dtype)
+    dense = base[:, :width].contiguous()
+    for last in (dense, dense[0], dense[:, :1], dense.t().contiguous().t(), base[:, ::2]):
+        for columns in (slice(width), slice(None, None, 2)):
+            operands = [*(other[:, columns] for other in others), last]
+            assert_same(operation.ours(*operands), rounded_once(operation, operands))
+
+
+@each(FUNCTIONS)
 def test_channels_last_is_kept(operation, device):
     image = torch.randn(2, 3, 4, 5).to(device, memory_format=torch.channels_last)
     operands = [image, *torch.randn(operation.arity - 1, 3, 1, 1).to(device)]

@@ -69,12 +69,11 @@ def log(x: Expr) -> Expr:
 def sigmoid(x: Expr) -> Expr:
     """Like torch.sigmoid: neither the value nor the gradient overflows."""
     x = as_expr(x)
-    positive = _positive(x)
-    exponent = hl.select(positive, -x, x)
+    exponent = hl.select(x > 0, -x, x)
     floor = constant(-100 if x.type().bits() == 32 else -800, x)  # exp gives 0 below it.
     decay = hl.exp(_plain_max(exponent, floor))
-    share = 1 / (1 + decay)
-    return hl.select(hl.is_nan(x), x * x, positive, share, decay * share)
+    one = hl.select(hl.is_nan(x), _detached(x), constant(1, x))  # Spoils the gradient too.
+    return hl.select(x > 0, 1, decay) * (1 / (one + decay))
 
 
 def amax(x: Expr) -> Expr:

@@ -18,6 +18,8 @@ from .stages import funcs_of
 CPU_RANK, GPU_RANK = 2, 4
 
 _ELEMENTS_PER_TASK = 32768
+_LONG_ROW = 256
+_STRIP = (16, 256)
 _THREADS_PER_BLOCK = 256
 
 
@@ -52,25 +54,44 @@ def _schedule_cpu(output: Any, inputs: Sequence[Any], lanes: int) -> None:
     x, y = output.args()
     x_task, y_task, task = hl.vars("x_task y_task task")
     results = output.output_buffers()
+    width, height = results[0].dim(0).extent(), results[0].dim(1).extent()
+    dense = _all([result.dim(0).stride() == 1 for result in results])
+
+    # An input that runs down the columns is read in narrow strips, whose lines stay in the cache.
+    if len(inputs) > 1:
+        crosswise = [(b.dim(1).stride() == 1) & (b.dim(0).stride() > 1) for b in inputs]
+        large = width > _ELEMENTS_PER_TASK // height
+        strips = output.specialize(dense & large & functools.reduce(operator.or_, crosswise))
+        strips.tile(x, y, x_task, y_task, x, y, *_STRIP, GUARD).vectorize(x, lanes, GUARD)
+        strips.fuse(x_task, y_task, task).parallel(task)
 
     # A task is a piece of one long row, or many short rows. A small tensor is a single task,
     # which the launcher runs without waking a thread.
-    width, height = results[0].dim(0).extent(), results[0].dim(1).extent()
     rows = hl.clamp(_ELEMENTS_PER_TASK // width, 1, height)
     piece = hl.min((width + lanes - 1) // lanes, _ELEMENTS_PER_TASK // lanes) * lanes
     output.split(x, x_task, x, piece, GUARD).split(y, y_task, y, rows, GUARD)
     output.reorder(x, y, x_task, y_task).fuse(x_task, y_task, task).parallel(task)
+    output.specialize((width < 16) & (width % lanes != 0))  # Scalars beat a masked vector.
+
+    def with_strides(pattern: Sequence[int]) -> Any:
+        strides = [b.dim(0).stride() == stride for b, stride in zip(inputs, pattern, strict=True)]
+        return _all([dense, *strides])
+
+    # Two vectors at once overlap their latencies, but only a long row hides their tail.
+    long_rows = with_strides([1] * len(inputs)) & (width >= _LONG_ROW)
+    output.specialize(long_rows).vectorize(x, 2 * lanes, GUARD)
     output.vectorize(x, lanes, GUARD)
 
-    # Known strides turn gathers into vector loads (1) and hoisted broadcasts (0). A scale and a
-    # bias per channel are two broadcasts; more cases would only add compile time.
-    most_broadcast = 2 if len(inputs) <= 3 else 1
-    for count in range(min(most_broadcast + 1, max(len(inputs), 2))):
-        for broadcast in itertools.combinations(range(len(inputs)), count):
-            strides = [b.dim(0).stride() == int(i not in broadcast) for i, b in enumerate(inputs)]
-            output.specialize(
-                _all([*(result.dim(0).stride() == 1 for result in results), *strides])
-            )
+    # Known strides turn gathers into vector loads (1), hoisted broadcasts (0) and shuffles (2).
+    # A scale and a bias per channel are two broadcasts; more cases would only add compile time.
+    most_broadcast = min(2 if len(inputs) <= 3 else 1, max(len(inputs) - 1, 1))
+    patterns = [
+        [int(index not in broadcast) for index in range(len(inputs))]
+        for count in range(most_broadcast + 1)
+        for broadcast in itertools.combinations(range(len(inputs)), count)
+    ]
+    for pattern in (*patterns, [2] * len(inputs)):
+        output.specialize(with_strides(pattern)).unroll(x, 2, GUARD)
 
 
 def _schedule_gpu(output: Any, inputs: Sequence[Any], aligned: Any) -> None:
