@@ -1,16 +1,19 @@
 """Operators from @ht.operator get what the built-in ones have."""
 
 import copy
+import functools
 import inspect
 import pickle
 
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import halide_torch as ht
 
 from . import zoo
+from .processes import run
 from .zoo import as_leaves, each_case, hl, results, unary, x
 
 pytestmark = pytest.mark.compiler
@@ -28,13 +31,7 @@ def test_values_and_gradients_at_every_size(case, device):
 @each_case()
 def test_any_layout(case, device):
     def rearranged(a):
-        return (
-            torch.stack([a, a], -1)
-            .mT.contiguous()
-            .mT.transpose(0, -2)
-            .contiguous()
-            .transpose(0, -2)[..., 1]
-        )
+        return torch.stack([a, a], -1).transpose(0, -2).contiguous().transpose(0, -2)[..., 1]
 
     arguments = case.make(dtype=torch.float32, device=device)
     strided = [rearranged(a) if torch.is_tensor(a) else a for a in arguments]
@@ -83,6 +80,61 @@ def test_inductor_with_dynamic_shapes():
             results(compiled, [image]),
             results(lambda a: zoo.sharpen_reference(a.sin(), 0.5).cos(), [image]),
         )
+
+
+class Mixed(torch.nn.Module):
+    """A general, a pointwise and an imaging operator."""
+
+    def forward(self, image):
+        gated, _ = zoo.gated(zoo.sharpen(image, 0.5), image, 2.0)
+        return ht.imaging.ssim_map(gated[None], image[None])
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_loads_in_a_new_process(strict, tmp_path):
+    rows = {"image": {1: torch.export.Dim("rows", min=2)}}
+    program = torch.export.export(
+        Mixed(), (torch.rand(2, 4, 5),), dynamic_shapes=rows, strict=strict
+    )
+    torch.export.save(program, tmp_path / "model.pt2")
+    script = """
+        import sys, torch
+        from tests.test_operator import Mixed
+        image = torch.rand(2, 9, 5)
+        torch.testing.assert_close(torch.export.load(sys.argv[1]).module()(image), Mixed()(image))
+    """
+    run(script, tmp_path / "model.pt2")
+
+
+def test_the_name_that_exported_programs_hold_never_changes():
+    script = "from tests.zoo import sharpen; print(sharpen.op)"
+    assert run(script).split()[-1] == "halide_torch_bc8517d0.sharpen.default"
+
+
+def test_training_tools(device):
+    model, image = Mixed(), torch.rand(2, 4, 5).to(device)
+    expected = results(model, [image])
+    checkpointed = functools.partial(checkpoint, model, use_reentrant=False)
+    assert_close(results(checkpointed, [image]), expected)
+    for context in (
+        torch.autograd.graph.save_on_cpu(),
+        torch.autocast(device, torch.bfloat16),
+    ):
+        with context:
+            assert_close(results(model, [image]), expected)
+    with torch.autograd.set_detect_anomaly(True):
+        assert_close(results(model, [image]), expected)
+    with torch.inference_mode():
+        assert_close(model(image), expected[0])
+
+
+def test_the_profiler_shows_forward_and_backward():
+    with torch.profiler.profile() as profile:
+        results(Mixed(), [torch.rand(2, 4, 5)])
+    names = {event.name.partition("::")[2] for event in profile.events()}
+    assert {
+        f"{op}{part}" for op in ("sharpen", "gated", "ssim_map") for part in ("", "_derivative")
+    } <= names
 
 
 def test_hessian():

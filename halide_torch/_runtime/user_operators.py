@@ -2,12 +2,13 @@
 
 import collections
 import functools
+import json
+import zlib
 from collections.abc import Mapping, Sequence
 
-from .._spec import KernelId
+from .._spec import KernelId, OperatorSpec
 from ..compiler import first_use
 from ..compiler.algorithm import describe_algorithm
-from ..compiler.cache import digest
 from ..compiler.declaration import Declaration
 from ..compiler.errors import Refusal
 from ..compiler.isolation import run_isolated
@@ -60,10 +61,17 @@ class _DeclaredOperator(Operator):
     _declaration: Declaration
 
 
+def _stable_hash(spec: OperatorSpec) -> int:
+    """Exported programs hold it, so it must be the same in every release."""
+    arguments = [[[a.name, a.dims, a.dtype] for a in side] for side in (spec.inputs, spec.outputs)]
+    facts = [spec.name, arguments, spec.dtypes, spec.gradient, spec.strided]
+    return zlib.crc32(json.dumps(facts).encode())
+
+
 def define(declaration: Declaration) -> Operator:
     # torch.compile caches graphs by the op's name, and autograd graphs outlive a definition, so
     # each spec and each redefinition gets a namespace of its own.
-    namespace = f"halide_torch_{digest(declaration.spec)[:8]}"
+    namespace = f"halide_torch_{_stable_hash(declaration.spec):08x}"
     _definitions[namespace] += 1
     if _definitions[namespace] > 1:
         namespace += f"_{_definitions[namespace]}"
