@@ -5,6 +5,7 @@ import functools
 import inspect
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -14,7 +15,7 @@ import halide_torch as ht
 
 from . import zoo
 from .processes import run
-from .zoo import as_leaves, each_case, hl, results, unary, x
+from .zoo import as_leaves, each_case, hl, over, results, unary, x, y
 
 pytestmark = pytest.mark.compiler
 
@@ -187,16 +188,78 @@ def test_defining_again_replaces_it():
     assert_close(torch.autograd.grad(earlier.sum(), a)[0], torch.full((3,), 2.0))
 
 
-def test_a_gradient_never_comes_from_an_edited_generator():
-    factor = [2]
+def test_operators_from_one_factory_have_names_that_do_not_depend_on_their_order():
+    script = """
+        import sys, halide as hl, halide_torch as ht
+
+        def define(factor):
+            @ht.operator("a[...] -> out[...]")
+            @hl.generator(name="scale")
+            class scale:
+                a = hl.InputBuffer(None, None)
+                out = hl.OutputBuffer(None, None)
+
+                def generate(self):
+                    self.out[hl._] = self.a[hl._] * factor
+
+            return scale
+
+        print(sorted((factor, str(define(int(factor)).op)) for factor in sys.argv[1:]))
+    """
+    assert run(script, 2, 3) == run(script, 3, 2)
+
+
+@pytest.mark.parametrize("part", ["factor", "extent", "limit", "table"])
+def test_a_gradient_never_comes_from_an_edited_generator(part):
+    settings = dict.fromkeys(["factor", "extent", "limit", "table"], 2)
 
     def edited(a, out):
-        out[x] = a[x] * factor[0]
+        r = hl.RDom([(0, settings["extent"])])
+        r.where(r.x < settings["limit"])
+        table = hl.Buffer(np.float32([settings["table"]])).copy()
+        out[x] = hl.sum(a[x] * settings["factor"] * table[0 * x] * r.x)
 
     result = unary(edited)(torch.ones(3, requires_grad=True))
-    factor[0] = 3
+    settings[part] = 3
     with pytest.raises(RuntimeError, match=r"edited.*changed since"):
         result.sum().backward()
+
+
+def test_the_elements_of_a_tuple_are_updated_together(device):
+    def argmax(a, out):
+        r, best = over(a), hl.Func()
+        best[y] = (a[0, y], 0)
+        better = a[r, y] > best[y][0]
+        best[y] = (hl.select(better, a[r, y], best[y][0]), hl.select(better, r, best[y][1]))
+        out[y] = hl.cast(a.type(), best[y][1])
+
+    def complex_product(a, out):
+        r, z = over(a), hl.Func()
+        z[y] = (hl.f32(1), hl.f32(0))
+        real, imaginary = z[y]
+        z[y] = hl.Tuple([real - imaginary * a[r, y], real * a[r, y] + imaginary])
+        out[y] = z[y][1]
+
+    a = torch.rand(37, 5)
+    for body, expected in ((argmax, a.argmax(1)), (complex_product, (1 + 1j * a).prod(1).imag)):
+        assert_close(unary(body, "a[N, C] -> out[N]")(a.to(device)).cpu(), expected.float())
+
+
+def test_a_costly_func_read_at_places_from_data(device):
+    def warp(a, out):
+        wave, place = hl.Func(), x + hl.i32(a[x])
+        wave[x] = hl.sin(hl.BoundaryConditions.repeat_edge(a)[x])
+        out[x] = wave[place] + wave[place + 1]
+
+    a = torch.tensor([2.5, -7.0, 0.5, 9.0])
+    expected = a.sin()[[2, 0, 2, 3]] + a.sin()[[3, 0, 3, 3]]
+    assert_close(unary(warp)(a.to(device)).cpu(), expected)
+
+
+@pytest.mark.parametrize("shift", [2**31 - 1, -(2**31)])
+def test_an_integer_that_would_overflow_an_index(shift):
+    with pytest.raises(RuntimeError, match=r"resample: .*'shift' is part of an index"):
+        zoo.resample(torch.ones(2, 3), shift, False)
 
 
 def test_a_pointwise_mask_of_a_declared_type(device):

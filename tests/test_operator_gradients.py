@@ -41,6 +41,13 @@ def product(a, out):
     out[()] = hl.product(a[hl.RDom([(0, a.width())]).x])
 
 
+def two_sums(a, out):
+    sums, value, zero = hl.Func(), a[hl.RDom([(0, a.width())]).x], hl.cast(a.type(), 0)
+    sums[()] = (zero, zero)
+    sums[()] = (sums[()][0] + value, sums[()][1] + value * value)
+    out[()] = sums[()][0] * sums[()][1]
+
+
 def elementwise(name, function):
     def body(a, out):
         out[x] = function(a)
@@ -77,6 +84,12 @@ SUSPECTS = [
         torch.log,
     ),
     (
+        elementwise("float32_only", lambda a: hl.erf(a[x]) + hl.strict_float(a[x] * a[x]) / 20),
+        SAME,
+        lambda a: a.erf() + a * a / 20,
+    ),
+    (two_sums, "a[N] -> out[]", lambda a: a.sum() * a.square().sum()),
+    (
         elementwise("one_lost", lambda a: a[x] + hl.strict_float(a[x] * a[x]) / 50),
         SAME,
         lambda a: a + a * a / 50,
@@ -110,6 +123,7 @@ SOUND = [
     ),
     (elementwise("narrow", lambda a: hl.acosh(a[x] + 0.5)), SAME, lambda a: (a + 0.5).acosh()),
     (elementwise("steps", lambda a: hl.floor(a[x] * 4)), SAME, lambda a: (a * 4).floor()),
+    (elementwise("erf", lambda a: a[x] * hl.erf(a[x])), SAME, lambda a: a * a.erf()),
     (elementwise("single", lambda a: hl.cast(a.type(), hl.sin(hl.f32(a[x])))), SAME, torch.sin),
 ]
 

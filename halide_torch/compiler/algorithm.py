@@ -1,6 +1,7 @@
 """Builds an operator, or a derivative of it, as unscheduled Halide Funcs."""
 
 import contextlib
+import itertools
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +15,10 @@ from .corrections import corrected_derivatives
 from .declaration import Declaration, backward_members
 from .errors import BuildError, Refusal
 from .stages import stages_of
+from .tuple_updates import simultaneous_tuple_updates
 
 _INT32_MAX = 2**31 - 1
+_INDEX_LIMIT = 2**30
 
 
 @dataclass
@@ -83,6 +86,7 @@ def build_algorithm(
     }
     derived = len(path) > written_order
     with contextlib.ExitStack() as adjustments:
+        adjustments.enter_context(simultaneous_tuple_updates())
         if derived or not keep_schedule:
             adjustments.enter_context(halide_internals.scheduling_ignored())
         if derived:
@@ -96,6 +100,7 @@ def build_algorithm(
 
     algorithm.instance = None if derived else instance
     algorithm.requirements = halide_internals.requirements(instance)
+    algorithm.requirements += _index_limits(algorithm.scalars, list(funcs.values()))
     algorithm.outputs = list(funcs.values())
     if written_order:
         algorithm.outputs = [funcs[f"d_{tensor.name}"] for tensor in masked(spec.tensors, path[0])]
@@ -104,12 +109,23 @@ def build_algorithm(
     return algorithm
 
 
-def describe_algorithm(declaration: Declaration) -> str:
-    """The forward pass as text, the same whichever numbers Halide gave its automatic names."""
-    algorithm = build_algorithm(declaration, (), declaration.spec.dtypes[-1], hl.get_host_target())
-    stages = [stage for its in stages_of(algorithm.outputs).values() for stage in its]
-    numbering = re.compile(r"(?<=\b[a-z])\d+\b|[$_]\d+\b")
-    return "\n".join(sorted(numbering.sub("", f"{stage.place} = {stage.text}") for stage in stages))
+def _index_limits(scalars: list[Any], outputs: list[Any]) -> list[tuple[Any, list[Any]]]:
+    """Halide assumes that its 32-bit indices never overflow, and reads out of bounds if they do."""
+    integers = [s for s in scalars if s.type().bits() >= 32 and not s.type().is_float()]
+    if not integers:
+        return []
+    in_indices: set[str] = set()
+    for stage in itertools.chain(*stages_of(outputs).values()):
+        written = re.findall(r"\w+", " ".join(stage.place))
+        in_indices.update(written, *(call.sources for call in stage.calls))
+    return [
+        (
+            (hl.f64(scalar) > -_INDEX_LIMIT) & (hl.f64(scalar) < _INDEX_LIMIT),
+            [f"'{scalar.name()}' is part of an index, so it must lie within 2**30 of zero"],
+        )
+        for scalar in integers
+        if scalar.name() in in_indices
+    ]
 
 
 def _add_tensor(algorithm: Algorithm, tensor: Argument, strided: bool) -> Any:
@@ -166,10 +182,7 @@ def _differentiate(algorithm: Algorithm, spec: OperatorSpec, mask: int) -> list[
             bounds = [hl.Range(0, last) for last in lasts]
             adjoints.append(hl.propagate_adjoints(output, gradient, bounds))
         except hl.HalideError as error:
-            names = ", ".join(f"'{tensor.name}'" for tensor in masked(spec.tensors, mask))
-            raise gradient_refusal(
-                names, f"Halide cannot derive it ({str(error).strip()})"
-            ) from None
+            raise underivable(masked(spec.tensors, mask), error) from None
 
     gradients = []
     for value in masked(algorithm.values, mask):
@@ -189,9 +202,15 @@ def _zero_padded(func: Any, extents: list[Any]) -> Any:
     return hl.BoundaryConditions.constant_exterior(func, hl.cast(func.type(), 0), bounds)
 
 
+def underivable(tensors: list[Argument], error: Exception) -> Refusal:
+    names = ", ".join(f"'{tensor.name}'" for tensor in tensors)
+    return gradient_refusal(names, f"Halide cannot derive it ({str(error).strip()})")
+
+
 def gradient_refusal(inputs: str, problem: str) -> Refusal:
     return Refusal(
         f"no gradient for {inputs}: {problem}. Halide's autodiff mishandles strided, repeated and "
-        "unbounded indices, scans, mux and fast_log. Clamp the index (hl.clamp), use ht.math, "
-        "or pass backward= with a hand-written generator. The forward pass still works."
+        "unbounded indices, scans, Tuples, RDom.where, random numbers, mux and fast_log. "
+        "Clamp the index (hl.clamp), use ht.math, or pass backward= with a hand-written "
+        "generator. The forward pass still works."
     )

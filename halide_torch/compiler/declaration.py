@@ -10,7 +10,7 @@ from typing import Any, Literal
 import halide as hl
 
 from .._signature import Signature
-from .._spec import FLOATING_DTYPES, POINTWISE, Argument, OperatorSpec
+from .._spec import FLOATING_DTYPES, POINTWISE, Argument, DerivativePath, OperatorSpec
 from . import halide_internals
 from .dtypes import TYPES
 
@@ -43,6 +43,14 @@ class Declaration:
     schedule: str | None
     sources: tuple[Path, ...]
     libraries: tuple[str, ...]
+
+    def author(self, path: DerivativePath) -> Any:
+        """The generator that this derivative starts from."""
+        return self.backward if path and self.backward else self.generator
+
+    def schedules_itself(self, path: DerivativePath) -> bool:
+        has_method = hasattr(self.author(path), "schedule")
+        return self.schedule == "manual" or (self.schedule is None and has_method)
 
     def autoscheduler(self, target: str) -> str | None:
         device = "cuda" if target == "cuda" else "cpu"

@@ -11,6 +11,10 @@ class Refusal(BuildError):
     """One derivative or device cannot be offered safely; the rest of the operator still works."""
 
 
+class ScheduleIgnored(UserWarning):
+    pass
+
+
 def require_halide() -> None:
     if importlib.util.find_spec("halide") is None:
         raise ImportError("compiling an operator needs Halide: pip install 'halide==21.*'")

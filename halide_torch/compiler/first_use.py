@@ -61,8 +61,8 @@ def _build(
     jobs: list[Job] = [*checks, functools.partial(build_kernel, request, cache)]
     jobs.append(functools.partial(build_runtime, cache))
     *_, kernel, runtime = _run(request, jobs, time_limit)
-    if kernel.built and request.kernel.dtype == "float64" and not request.kernel.path:
-        for message in kernel.facts["warnings"]:  # Such as a literal rounded to float32.
+    if kernel.built and not request.kernel.path:
+        for message in kernel.facts["warnings"]:
             warnings.warn(f"{request.describe()}: {message}", RuntimeWarning, stacklevel=2)
 
     manifest = Manifest([], {request.kernel: (0, KernelTraits(*kernel.facts["traits"]))}, {})

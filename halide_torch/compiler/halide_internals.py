@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from unittest import mock
 
 import halide as hl
 from halide import _generator_helpers as helpers
+
+from .errors import ScheduleIgnored
 
 _SCHEDULING_METHODS = """
     align_bounds align_extent align_storage allow_race_conditions always_partition
@@ -73,6 +76,8 @@ def scheduling_ignored() -> Iterator[None]:
 
 
 def _unchanged(self: Any, *_: Any, **__: Any) -> Any:
+    message = 'the schedule in generate() is not used; pass schedule="manual" to keep it'
+    warnings.warn(message, ScheduleIgnored, stacklevel=1)
     return self
 
 

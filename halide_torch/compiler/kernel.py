@@ -18,6 +18,7 @@ from .cache import Cache, Entry, digest
 from .cpu_schedule import schedule_for_cpu
 from .cuda_lowering import lower_for_cuda
 from .declaration import Declaration
+from .errors import ScheduleIgnored
 from .gpu_schedule import schedule_for_gpu
 from .placement import Placement
 from .pointwise_schedule import CPU_RANK, GPU_RANK, schedule_pointwise
@@ -90,7 +91,7 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
             dtype,
             target,
             strided_rank=(GPU_RANK if on_gpu else CPU_RANK) if strided else None,
-            keep_schedule=not strided and declaration.schedule in (None, "manual"),
+            keep_schedule=not strided and declaration.schedules_itself(path),
         )
     autoscheduler = None if request.estimates is None else declaration.autoscheduler(variant)
     if strided:
@@ -113,10 +114,8 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
         fingerprint(pipeline), names, str(target), autoscheduler, all_gradients, request.emit
     )
     # Named after the class that defines the algorithm, so that operators can share a kernel.
-    author = (
-        declaration.backward if path and declaration.backward else declaration.generator
-    ).generate
-    label = re.sub(r"\W", "", author.__qualname__.split(".")[-2], flags=re.ASCII).strip("_").lower()
+    author = declaration.author(path).generate.__qualname__.removesuffix(".generate")
+    label = re.sub(r"\W", "", author.rpartition(".")[2], flags=re.ASCII).strip("_").lower()
     name = "_".join([label or "kernel", *(f"d{mask}" for mask in path), dtype, variant, key])
 
     def compile_into(folder: Path) -> dict[str, Any]:
@@ -139,7 +138,9 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
             },
         }
         module.compile({kind: str(folder / (name + suffix)) for kind, suffix in files.items()})
-        return {"traits": traits, "warnings": [str(warning.message) for warning in caught]}
+        # Halide warns of literals rounded to float32, which matters in float64 alone.
+        shown = [w for w in caught if dtype == "float64" or w.category is ScheduleIgnored]
+        return {"traits": traits, "warnings": [str(warning.message) for warning in shown]}
 
     return cache.get(name, compile_into)
 

@@ -20,6 +20,7 @@ class Placement:
         self.stored = set(self.outputs)
         self._rank = max(func.dimensions() for func in (*outputs, *inputs))
         self._recomputed: set[str] = set()
+        self._unbounded: set[str] = set()
         for name in reversed(self.stages):
             if name not in self.outputs | self.inputs:
                 self._place(name)
@@ -53,12 +54,19 @@ class Placement:
         # A Func that no stage calls feeds an extern stage.
         if not stages or not uses or not all(stage.gathers for stage in stages):
             self.stored.add(name)
+        elif len(stages) == 1 and any(self._is_unbounded(*use) for use in uses):
+            self._recomputed.add(name)  # No buffer could hold it.
+            self._unbounded.add(name)
         elif len(uses) == 1 and self._once_per_point(*uses[0]):
             pass
         elif _cheap(stages) or self.could_dwarf_the_tensors(name):
             self._recomputed.add(name)
         else:
             self.stored.add(name)
+
+    def _is_unbounded(self, stage: Stage, call: Call) -> bool:
+        unclamped = any(not index.startswith("max(min(") for index in call.arguments)
+        return call.unbounded or (unclamped and stage.func.name() in self._unbounded)
 
     def _once_per_point(self, stage: Stage, call: Call) -> bool:
         loops = {*stage.pure, *stage.reduced}

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import halide as hl
@@ -17,6 +17,8 @@ class Call:
     arguments: tuple[str, ...]
     variables: tuple[frozenset[str], ...]  # The loop variables in each argument.
     irregular: frozenset[str]  # Those along which it does not step one element at a time.
+    sources: frozenset[str]  # Every name that its arguments depend on.
+    unbounded: bool  # An argument comes from data, and is not clamped.
 
     @property
     def mentioned(self) -> frozenset[str]:
@@ -31,7 +33,7 @@ class Call:
 
         variables = tuple(map(renamed, self.variables))
         irregular = renamed(self.irregular) | (outer.irregular & frozenset().union(*variables))
-        return Call(self.callee, self.arguments, variables, irregular)
+        return replace(self, variables=variables, irregular=irregular)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,15 +132,18 @@ def _read(func: Any, update: int | None, func_names: Collection[str]) -> Stage:
     text = ", ".join(map(_text, values))
     whole = ", ".join((*place, text))
 
-    bound = {variable: frozenset([variable]) for variable in (*pure, *reduced)}
+    lets: dict[str, frozenset[str]] = {}
+
+    def names_in(expression: str) -> frozenset[str]:
+        return frozenset().union(*(lets.get(w, [w]) for w in re.findall(_NAME, expression)))
 
     def variables_in(expression: str) -> frozenset[str]:
-        return frozenset().union(*(bound.get(word, ()) for word in re.findall(_NAME, expression)))
+        return names_in(expression) & {*pure, *reduced}
 
     irregular_lets: set[str] = set()
     for let in re.finditer(rf"let ({_NAME}) = ", whole):
         value = next(_split(whole, let.end(), " in "))
-        bound[let[1]] = variables_in(value)
+        lets[let[1]] = names_in(value)
         if _is_irregular(value, irregular_lets):
             irregular_lets.add(let[1])
     calls: dict[Call, None] = {}
@@ -148,7 +153,10 @@ def _read(func: Any, update: int | None, func_names: Collection[str]) -> Stage:
             irregular = variables_in(
                 " ".join(a for a in arguments if _is_irregular(a, irregular_lets))
             )
-            calls[Call(match[1], arguments, tuple(map(variables_in, arguments)), irregular)] = None
+            variables, sources = tuple(map(variables_in, arguments)), names_in(" ".join(arguments))
+            unclamped = names_in(" ".join(a for a in arguments if not a.startswith("max(min(")))
+            unbounded = not unclamped.isdisjoint(func_names)
+            calls[Call(match[1], arguments, variables, irregular, sources, unbounded)] = None
     return Stage(func, update, place, text, pure, reduced, tuple(calls))
 
 

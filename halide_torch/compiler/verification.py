@@ -11,7 +11,7 @@ import numpy as np
 from .._signature import evaluate
 from .._spec import Argument, DerivativePath, masked
 from . import halide_internals
-from .algorithm import Algorithm, build_algorithm, gradient_refusal
+from .algorithm import Algorithm, build_algorithm, gradient_refusal, underivable
 from .cache import Cache, digest
 from .declaration import Declaration
 from .kernel import fingerprint
@@ -40,15 +40,22 @@ def derived_steps(declaration: Declaration, path: DerivativePath) -> list[Deriva
 def verify(declaration: Declaration, path: DerivativePath, cache: Cache, example: Example) -> None:
     """Raises a Refusal unless the last step of `path` is right."""
     target = hl.get_host_target().with_feature(hl.TargetFeature.StrictFloat)
-    primal, adjoint = (
-        build_algorithm(declaration, steps, "float64", target) for steps in (path[:-1], path)
-    )
+    try:
+        primal = build_algorithm(declaration, path[:-1], "float64", target)
+    except hl.HalideError:  # Some of Halide, such as erf, takes float32 alone.
+        primal = build_algorithm(declaration, path[:-1], "float32", target)
+    adjoint = build_algorithm(declaration, path, primal.dtype, target)
+    tensors = masked(primal.spec.tensors, path[-1])
 
     def check(_: object) -> None:
-        functions = _Compiled(primal, target), _Compiled(adjoint, target)
+        forward = _Compiled(primal, target)
+        try:
+            backward = _Compiled(adjoint, target)
+        except hl.HalideError as error:
+            raise underivable(tensors, error) from None
         with np.errstate(all="ignore"):
-            for position, tensor in enumerate(masked(primal.spec.tensors, path[-1])):
-                if problem := _find_problem(*functions, tensor, position, example):
+            for position, tensor in enumerate(tensors):
+                if problem := _find_problem(forward, backward, tensor, position, example):
                     raise gradient_refusal(f"'{tensor.name}'", problem)
 
     prints = [fingerprint(hl.Pipeline(algorithm.outputs)) for algorithm in (primal, adjoint)]
@@ -73,7 +80,11 @@ class _Compiled:
     def __call__(
         self, tensors: list[Any], scalars: list[Any], sizes: Mapping[str, int]
     ) -> list[Any]:
-        outputs = [np.zeros(self.shape(o, sizes), o.dtype or "float64") for o in self.spec.outputs]
+        dtype = self.algorithm.dtype
+        tensors = [
+            t.astype(a.dtype or dtype) for t, a in zip(tensors, self.spec.tensors, strict=True)
+        ]
+        outputs = [np.zeros(self.shape(o, sizes), o.dtype or dtype) for o in self.spec.outputs]
         self._run(*map(hl.Buffer, tensors), *scalars, *map(hl.Buffer, outputs))
         return outputs
 
