@@ -236,7 +236,7 @@ def test_the_elements_of_a_tuple_are_updated_together(device):
     def complex_product(a, out):
         r, z = over(a), hl.Func()
         z[y] = (hl.f32(1), hl.f32(0))
-        real, imaginary = z[y]
+        real, imaginary = z[y][0], hl.Expr(z[y][1])
         z[y] = hl.Tuple([real - imaginary * a[r, y], real * a[r, y] + imaginary])
         out[y] = z[y][1]
 

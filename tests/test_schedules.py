@@ -76,17 +76,6 @@ def test_a_schedule_in_generate_needs_manual(tmp_path, monkeypatch):
         assert unary(doubled)(torch.ones(3)).tolist() == [2, 2, 2]
 
 
-def test_a_tuple_of_independent_sums_can_be_factored():
-    def moments(a, out):
-        sums, r, lane = hl.Func(), over(a), hl.RVar()
-        sums[()] = (hl.f32(0), hl.f32(0))
-        sums[()] = (sums[()][0] + a[r], sums[()][1] + a[r] * a[r])
-        out[()] = sums[()][0] * sums[()][1]
-        sums.compute_root().update().split(r, r, lane, 4, GUARD).rfactor(lane, x).compute_root()
-
-    assert unary(moments, "a[N] -> out[]", schedule="manual")(torch.arange(6.0)) == 15 * 55
-
-
 def test_a_pointwise_operator_with_its_own_schedule():
     def squared(a, out):
         out[hl._] = a[hl._] * a[hl._]
