@@ -5,6 +5,7 @@ in float32. Under autocast the result is float32 too.
 """
 
 import math as _math
+import numbers as _numbers
 import typing as _typing
 
 import torch as _torch
@@ -183,7 +184,7 @@ def _widened(tensor: _torch.Tensor) -> _torch.Tensor:
 
 
 def _check_data_range(operator: str, data_range: float) -> None:
-    if isinstance(data_range, _torch.Tensor) or not hasattr(data_range, "__float__"):
+    if not isinstance(data_range, (float, int, _torch.SymFloat, _torch.SymInt, _numbers.Real)):
         raise TypeError(
             f"{operator}: expected 'data_range' to be a number, got {type(data_range).__name__}"
         )

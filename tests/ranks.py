@@ -31,7 +31,7 @@ def check_data_parallel(mesh):
 
 def check_dtensor(mesh, operation):
     for placement in (Shard(0), Shard(1), Replicate()):
-        whole = operation.operands(5, 6)
+        whole = operation.operands(4, 6)  # Torch 2.10 gathers any gradient with uneven shards.
         parts = [distribute_tensor(x, mesh, [placement]).requires_grad_() for x in whole]
         with CommDebugMode() as communication:
             result = operation.ours(*parts)
@@ -46,7 +46,7 @@ def check_dtensor(mesh, operation):
             [g.full_tensor() for g in part_gradients], torch.autograd.grad(expected.sum(), leaves)
         )
 
-    first, rest = torch.randn(4, 6), list(torch.randn(operation.arity - 1, 6))
+    first, rest = torch.randn(5, 6), list(torch.randn(operation.arity - 1, 6))
     replicas = [distribute_tensor(x, mesh, [Replicate()]) for x in rest]
     with CommDebugMode() as communication, torch.inference_mode():
         result = operation.ours(

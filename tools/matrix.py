@@ -15,8 +15,16 @@ PROJECT = Path(__file__).resolve().parent.parent
 WORK = PROJECT / "build" / "matrix"
 DEFAULT_CELLS = ["3.11:2.10.0", "3.11:2.13.0+cpu", "3.11:2.14.1", "3.12:newest"]
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
-# Everything that the tests use but the package itself.
-TEST_FOLDERS = ("tests", "benchmarks", "examples", "generators", "docs", "tools")
+# Everything that the tests use but the package's Python.
+TEST_FOLDERS = (
+    "halide_torch/csrc",
+    "tests",
+    "benchmarks",
+    "examples",
+    "generators",
+    "docs",
+    "tools",
+)
 
 
 def run(*command: str | Path, cwd: Path = PROJECT, check: bool = True) -> bool:

@@ -98,7 +98,7 @@ def promote(tensors: Sequence[Tensor]) -> torch.dtype:
     def kind(tensor: Tensor) -> int:
         return 2 if tensor.is_complex() else int(tensor.is_floating_point())
 
-    highest = max((kind(tensor) for tensor in tensors if tensor.dim()), default=-1)
+    highest = max([kind(tensor) if tensor.dim() else -1 for tensor in tensors])
     counted = {tensor.dtype for tensor in tensors if tensor.dim() or kind(tensor) > highest}
     return functools.reduce(torch.promote_types, counted)
 

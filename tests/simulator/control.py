@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-CUDA_ERROR_OUT_OF_MEMORY = 2
 CUDA_ERROR_UNKNOWN = 999
 
 
