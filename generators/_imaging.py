@@ -5,11 +5,12 @@ from typing import Protocol
 
 import halide as hl
 
+from halide_torch.compiler.loops import GUARD, fuse, fuse_points
+
 x, y, c, n = hl.vars("x y c n")
 xo, yo, xi, yi = hl.vars("xo yo xi yi")
 task, block, thread = hl.vars("task block thread")
 
-GUARD = hl.TailStrategy.GuardWithIf
 ROUND_UP = hl.TailStrategy.RoundUp
 THREADS_PER_BLOCK = 256
 
@@ -43,13 +44,6 @@ def zero_padded(image: hl.ImageParam) -> hl.Func:
     return padded
 
 
-def fuse(stage: hl.Func | hl.Stage, loops: Sequence[hl.Var], fused: hl.Var) -> None:
-    """Merges two or more loops, innermost first, into one."""
-    stage.fuse(loops[0], loops[1], fused)
-    for outer in loops[2:]:
-        stage.fuse(fused, outer, fused)
-
-
 def parallel_over(stage: hl.Func | hl.Stage, *loops: hl.Var) -> None:
     """Makes one CPU `task` of each iteration of the loops."""
     fuse(stage, loops, task)
@@ -74,13 +68,7 @@ def gpu_blocks_over(stage: hl.Func | hl.Stage, *loops: hl.Var) -> None:
 
 def gpu_threads_over(stage: hl.Func | hl.Stage, *loops: hl.Var) -> None:
     """Makes one `thread` of each iteration, in as many blocks as that takes."""
-    # Without these unit loops, Halide loses sight of a thread being a single point, and moves its
-    # accumulators from registers to a buffer with a whole row for every thread.
-    points = [hl.Var() for _ in loops]
-    for loop, point in zip(loops, points, strict=True):
-        stage.split(loop, loop, point, 1)
-    stage.reorder(*points, *loops)
-    fuse(stage, loops, thread)
+    fuse_points(stage, loops, thread)
     stage.gpu_tile(thread, block, thread, THREADS_PER_BLOCK, GUARD).never_partition_all()
 
 

@@ -17,7 +17,6 @@ import halide as hl
 
 import halide_torch as ht
 from generators._imaging import (
-    GUARD,
     ROUND_UP,
     apply_schedules,
     c,
@@ -36,6 +35,7 @@ from generators._imaging import (
     y,
     yo,
 )
+from halide_torch.compiler.loops import GUARD
 
 i, j, k = hl.vars("i j k")
 gx, gy, gz = hl.vars("gx gy gz")

@@ -8,7 +8,6 @@ import halide as hl
 
 import halide_torch as ht
 from generators._imaging import (
-    GUARD,
     ROUND_UP,
     apply_schedules,
     c,
@@ -26,6 +25,7 @@ from generators._imaging import (
     yo,
     zero_padded,
 )
+from halide_torch.compiler.loops import GUARD
 
 tap, group, member = hl.vars("tap group member")
 

@@ -17,13 +17,11 @@ import halide as hl
 
 import halide_torch as ht
 from generators._imaging import (
-    GUARD,
     ROUND_UP,
     THREADS_PER_BLOCK,
     apply_schedules,
     block,
     c,
-    fuse,
     gpu_blocks_over,
     n,
     parallel_over,
@@ -38,6 +36,7 @@ from generators._imaging import (
     yo,
     zero_padded,
 )
+from halide_torch.compiler.loops import GUARD, fuse
 
 phase, plane, power, strip, turn = hl.vars("phase plane power strip turn")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import halide as hl
 
-from .loops import GUARD, fuse
+from .loops import GUARD, fuse, fuse_points
 from .placement import Placement
 from .stages import Stage
 
@@ -39,14 +39,8 @@ def _map(handle: Any, variables: Sequence[Any]) -> None:
     if not variables:
         handle.gpu_single_thread()
         return
-    # Without these unit loops, Halide loses track of a fused thread being one point, and moves
-    # each inline sum from a register to global memory.
-    units = [hl.Var() for _ in variables]
-    for variable, unit in zip(variables, units, strict=True):
-        handle.split(variable, variable, unit, 1, GUARD)
-    handle.reorder(*units, *variables)
     # Only a grid's first dimension is long enough for every shape.
-    index = fuse(handle, variables, hl.Var())
+    index = fuse_points(handle, variables, hl.Var())
     handle.gpu_tile(index, hl.Var(), hl.Var(), _THREADS_PER_BLOCK, GUARD)
 
 

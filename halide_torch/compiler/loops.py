@@ -16,3 +16,15 @@ def fuse(handle: Any, variables: Sequence[Any], into: Any) -> Any:
         handle.fuse(fused, variable, into)
         fused = into
     return fused
+
+
+def fuse_points(handle: Any, variables: Sequence[Any], into: Any) -> Any:
+    """As `fuse`, for a GPU thread per point.
+
+    Without the unit loops, Halide loses track of a thread being one point, and moves its sums
+    from registers to a buffer with a whole row for every thread.
+    """
+    units = [hl.Var() for _ in variables]
+    for variable, unit in zip(variables, units, strict=True):
+        handle.split(variable, variable, unit, 1, GUARD)
+    return fuse(handle.reorder(*units, *variables), variables, into)
