@@ -12,6 +12,7 @@ from .stages import Call, Stage
 
 _ELEMENTS_PER_TASK = 4096
 _TILE_HEIGHT = 32
+_UNROLLED_TERMS = 8
 # Costs of a load, relative to one another.
 _TRANSPOSED, _GATHERED, _INSIDE_A_SUM = 1, 4, 8
 
@@ -23,6 +24,15 @@ def schedule_for_cpu(placement: Placement, target: Any) -> None:
     for name in placement.stages:
         if name in placement.stored:
             scheduler.schedule(name)
+        else:
+            _unroll_sums(placement.stages[name])
+
+
+def _unroll_sums(stages: Sequence[Stage]) -> None:
+    """For sums held in registers. A stencil's row of taps then needs no loop at all."""
+    for stage in stages:
+        if stage.summed:
+            stage.handle.unroll(stage.summed[0], _UNROLLED_TERMS, GUARD)
 
 
 class _Scheduler:
@@ -120,6 +130,8 @@ class _Scheduler:
         wrapped = self.placement.can_wrap(name) and not (in_blocks or self.in_parts & set(stages))
         holder = func.in_() if wrapped else func
         holder.compute_root()
+        if wrapped:
+            _unroll_sums(stages)
         if self.innermost.get(name):
             holder.reorder_storage(*variables)
         loads = [load for _, load in self.placement.loads(stages[0])]
