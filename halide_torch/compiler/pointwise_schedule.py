@@ -91,7 +91,9 @@ def _schedule_cpu(output: Any, inputs: Sequence[Any], lanes: int) -> None:
         for broadcast in itertools.combinations(range(len(inputs)), count)
     ]
     for pattern in (*patterns, [2] * len(inputs)):
-        output.specialize(with_strides(pattern)).unroll(x, 2, GUARD)
+        known = output.specialize(with_strides(pattern))
+        if len(inputs) <= 2:  # So short a loop is bound by its branch.
+            known.unroll(x, 2, GUARD)
 
 
 def _schedule_gpu(output: Any, inputs: Sequence[Any], aligned: Any) -> None:
