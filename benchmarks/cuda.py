@@ -1,4 +1,4 @@
-"""Times the operators against eager torch on a GPU: `python -m benchmarks.cuda`.
+"""Races the operators against eager and compiled torch on a GPU: `python -m benchmarks.cuda`.
 
 Exits with 1 if a target is missed.
 """
@@ -18,13 +18,17 @@ from benchmarks.race import print_table
 
 ADD_TARGET, MULADD_TARGET = 0.95, 1.5  # Times eager's speed, at the largest size.
 _CALLS_PER_SAMPLE = 10
+_ROUNDS = 15
+
+Contender = Callable[[], object]
 
 
-def race(contenders: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+def race(contenders: Sequence[Contender]) -> list[float]:
     """Median microseconds per call, by CUDA events. Taking turns spreads any drift."""
 
-    def sample(contender: Callable[[], object]) -> float:
+    def sample(contender: Contender) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        contender()  # Keeps the GPU busy while the first timed call is being queued.
         start.record()
         for _ in range(_CALLS_PER_SAMPLE):
             contender()
@@ -32,28 +36,59 @@ def race(contenders: Sequence[Callable[[], object]], rounds: int) -> list[float]
         end.synchronize()
         return float(start.elapsed_time(end)) * 1000 / _CALLS_PER_SAMPLE
 
-    _warm_up, *samples = ([sample(each) for each in contenders] for _ in range(rounds + 1))
+    _warm_up, *samples = ([sample(each) for each in contenders] for _ in range(_ROUNDS + 1))
     return [statistics.median(times) for times in zip(*samples, strict=True)]
+
+
+def captured(contender: Contender) -> Contender:
+    """The same kernels as a CUDA graph, which takes the host's time out of the race."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        contender()
+    return graph.replay
 
 
 def eager_muladd(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return a * b + c
 
 
-def report_pointwise(
-    name: str, eager: Callable[..., Tensor], operands: int, largest: int, rounds: int
-) -> float:
-    """Returns the speedup at the largest size."""
-    ours, rows = getattr(ht, name), []
-    for exponent in range(largest % 4 + 8, largest + 1, 4):
-        inputs = [torch.randn(1 << exponent, device="cuda") for _ in range(operands)]
-        torch.testing.assert_close(ours(*inputs), eager(*inputs))
-        our_time, eager_time = race([partial(ours, *inputs), partial(eager, *inputs)], rounds)
-        gigabytes_per_second = (operands + 1) * inputs[0].nbytes / our_time / 1000
-        figures = (our_time, eager_time, eager_time / our_time, gigabytes_per_second)
-        rows.append([f"2^{exponent}", *(f"{figure:.2f}" for figure in figures)])
-    print_table(f"{name}, float32", ["elements", "ours, µs", "eager, µs", "speedup", "GB/s"], rows)
-    return eager_time / our_time
+def race_pointwise(name: str, label: str, inputs: Sequence[Tensor]) -> tuple[float, list[str]]:
+    """The speedup over eager, and a row of the table."""
+    ours, eager = getattr(ht, name), torch.add if name == "add" else eager_muladd
+    torch.testing.assert_close(ours(*inputs), eager(*inputs))
+    our_time, eager_time = race([partial(ours, *inputs), partial(eager, *inputs)])
+    moved = sum(tensor.nbytes for tensor in (*inputs, ours(*inputs)))
+    times = f"{our_time:.1f}", f"{eager_time:.1f}", f"{eager_time / our_time:.2f}"
+    return eager_time / our_time, [name, label, *times, f"{moved / our_time / 1000:.0f}"]
+
+
+def report_pointwise(largest: int) -> dict[str, float]:
+    """Returns the speedups at the largest size."""
+    random = partial(torch.randn, device="cuda")
+    speedups, rows = {}, []
+    for name, operands in (("add", 2), ("muladd", 3)):
+        for exponent in (10, largest - 4, largest):
+            inputs = [random(1 << exponent) for _ in range(operands)]
+            speedups[name], row = race_pointwise(name, f"2^{exponent}", inputs)
+            rows.append(row)
+
+    height, width = 1 << largest // 2, 1 << (largest + 1) // 2
+    a, b = random(2, height, width)
+    variants: dict[str, Callable[[], list[Tensor]]] = {
+        "float16": lambda: [a.half(), b.half()],
+        "bfloat16": lambda: [a.bfloat16(), b.bfloat16()],
+        "float64": lambda: [a.double(), b.double()],
+        "misaligned": lambda: [random(a.numel() + 1)[1:], b.flatten()],
+        "row broadcast": lambda: [a, random(width)],
+        "column broadcast": lambda: [a, random(height, 1)],
+        "per channel": lambda: [a.view(16, 64, -1), random(64, 1)],
+        "one transposed": lambda: [a, random(width, height).T],
+    }
+    for label, make in variants.items():
+        rows.append(race_pointwise("add", f"2^{largest}, {label}", make())[1])
+    header = ["operator", "elements", "ours, µs", "eager, µs", "speedup", "GB/s"]
+    print_table("Pointwise, float32 unless named", header, rows)
+    return speedups
 
 
 def forward(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> object:
@@ -62,46 +97,51 @@ def forward(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> object
 
 
 def both_passes(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> object:
-    output = function(*inputs)
-    return torch.autograd.grad(output, inputs, output.detach())
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    output = function(*leaves)
+    return torch.autograd.grad(output, leaves, output.detach())
 
 
-def report_imaging(side: int, rounds: int) -> None:
-    image = (1, 3, side, side)
+def report_imaging(batch: int, side: int) -> None:
+    image = (batch, 3, side, side)
     shapes: dict[str, list[tuple[int, ...]]] = {
-        "bilateral_slice_apply": [(1, 12, 8, 16, 16), (1, side, side), image],
-        "pixel_conv": [image, (1, 25, side, side)],
+        "bilateral_slice_apply": [(batch, 12, 8, 16, 16), (batch, side, side), image],
+        "pixel_conv": [image, (batch, 25, side, side)],
         "ssim_map": [image, image],
     }
     rows = []
     for name, its_shapes in shapes.items():
-        inputs = [torch.rand(shape, device="cuda", requires_grad=True) for shape in its_shapes]
+        inputs = [torch.rand(shape, device="cuda") for shape in its_shapes]
         ours, eager = getattr(ht.imaging, name), getattr(imaging_references, name)
         # cuDNN's convolutions use TF32.
         torch.testing.assert_close(ours(*inputs), eager(*inputs), rtol=1e-2, atol=2e-2)
-        for label, run in (("forward", forward), ("forward and backward", both_passes)):
-            our_time, eager_time = race([partial(run, f, inputs) for f in (ours, eager)], rounds)
-            figures = (our_time, eager_time, eager_time / our_time)
-            rows.append([name, label, *(f"{figure:.2f}" for figure in figures)])
-    header = ["operator", "pass", "ours, µs", "eager, µs", "speedup"]
-    print_table(f"Imaging, float32, {side} x {side}", header, rows)
+        functions = ours, eager, torch.compile(eager, fullgraph=True, dynamic=False)
+        for label, run in (("forward", forward), ("with backward", both_passes)):
+            calls = [partial(run, function, inputs) for function in functions]
+            row = [name, label]
+            for our_time, *rivals in (race(calls), race([captured(call) for call in calls])):
+                row += [f"{time:.0f}" for time in (our_time, *rivals)]
+                row.append(f"{min(rivals) / our_time:.1f}")
+            rows.append(row)
+    columns = ["eager", "compiled", "speedup"]
+    header = ["operator", "pass", "ours, µs", *columns, "in a graph: ours, µs", *columns]
+    print_table(f"Imaging, float32, {batch} x 3 x {side} x {side}", header, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--largest", type=int, default=26, help="log2 of the most elements")
+    parser.add_argument("--batch", type=int, default=4, help="images in a call")
     parser.add_argument("--side", type=int, default=1024, help="height and width of the images")
-    parser.add_argument("--rounds", type=int, default=30)
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("error: this benchmark needs a GPU")
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    add = report_pointwise("add", torch.add, 2, options.largest, options.rounds)
-    muladd = report_pointwise("muladd", eager_muladd, 3, options.largest, options.rounds)
-    report_imaging(options.side, options.rounds)
+    speedups = report_pointwise(options.largest)
+    report_imaging(options.batch, options.side)
 
-    targets = [("add", add, ADD_TARGET), ("muladd", muladd, MULADD_TARGET)]
+    targets = [("add", speedups["add"], ADD_TARGET), ("muladd", speedups["muladd"], MULADD_TARGET)]
     rows = [
         [name, f"{speedup:.2f}", f"{target:.2f}", "met" if speedup >= target else "missed"]
         for name, speedup, target in targets
