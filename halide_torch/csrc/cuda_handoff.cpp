@@ -1,11 +1,10 @@
 #include "cuda_handoff.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <utility>
-
-#include "kernel.h"
 
 namespace halide_torch {
 namespace {
@@ -19,6 +18,13 @@ uint64_t address_of(const OwnedTensor& tensor) {
   void* data = nullptr;
   torch_cpu().torch_get_mutable_data_ptr(tensor.get(), &data);
   return reinterpret_cast<uint64_t>(data);
+}
+
+// Halide checks this for host memory alone. On a device its 32-bit indices would wrap around.
+bool is_indexable(const halide_buffer_t& buffer) {
+  double elements = 1;
+  for (int d = 0; d < buffer.dimensions; ++d) elements *= buffer.dim[d].extent;
+  return elements <= INT32_MAX;
 }
 
 // The first fields of Halide's halide_device_interface_impl_t, which its headers leave opaque.
@@ -46,11 +52,18 @@ struct CudaHandoff::Hooks {
   // Replaces Halide's allocation routine, which calls cuMemAlloc and aborts on a size of zero.
   static int allocate(void*, halide_buffer_t* buffer) {
     if (buffer->device) return 0;
+    if (!is_indexable(*buffer)) {
+      current->refusal_.emplace("expected fewer than 2**31 elements in each intermediate buffer");
+      return halide_error_code_buffer_allocation_too_large;
+    }
     const int64_t bytes = std::max<int64_t>(buffer->size_in_bytes(), 1), stride = 1;
     OwnedTensor memory =
         empty_tensor(1, &bytes, &stride, torch_cpu().aoti_torch_dtype_uint8(), current->device_);
     if (!memory) {
-      current->refused_bytes_ = bytes;
+      current->refusal_.emplace("CUDA out of memory. Tried to allocate " + std::to_string(bytes) +
+                                    " bytes on cuda:" + std::to_string(current->device_) +
+                                    " for an intermediate",
+                                KernelError::Cause::kOutOfMemory);
       return halide_error_code_device_malloc_failed;
     }
     buffer->device = address_of(memory);
@@ -123,11 +136,7 @@ int CudaHandoff::run(int (*pipeline)(void**), void** arguments) {
   void* popped = nullptr;
   driver_.check(driver_.cuCtxPopCurrent_v2(&popped), "cuCtxPopCurrent");
 
-  if (refused_bytes_) {
-    throw KernelError("CUDA out of memory. Tried to allocate " + std::to_string(refused_bytes_) +
-                          " bytes on cuda:" + std::to_string(device_) + " for an intermediate",
-                      KernelError::Cause::kOutOfMemory);
-  }
+  if (refusal_) throw *refusal_;
   return status;
 }
 

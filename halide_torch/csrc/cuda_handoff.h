@@ -1,10 +1,11 @@
 // Lends torch's CUDA context, current stream and caching allocator to one Halide call.
 #pragma once
 
-#include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "cuda_driver.h"
+#include "kernel.h"
 #include "library.h"
 #include "torch_abi.h"
 
@@ -28,7 +29,7 @@ class CudaHandoff {
   void* context_;
   void* stream_ = nullptr;
   std::vector<OwnedTensor> intermediates_;
-  std::size_t refused_bytes_ = 0;
+  std::optional<KernelError> refusal_;  // An exception may not cross Halide's frames.
 };
 
 }  // namespace halide_torch

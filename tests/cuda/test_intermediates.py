@@ -86,6 +86,15 @@ def test_running_out_raises_torchs_error(sum_of_multiples: Operator, values: tor
     torch.testing.assert_close(sum_of_multiples(values, ROWS), values * ROW_TOTAL)
 
 
+@pytest.mark.parametrize("elements", [1 << 31, (1 << 32) + SIZE])
+def test_one_too_large_to_index_is_refused(
+    sum_of_multiples: Operator, values: torch.Tensor, elements: int
+) -> None:
+    with pytest.raises(RuntimeError, match=r"fewer than 2\*\*31 elements in each intermediate"):
+        sum_of_multiples(values, elements // SIZE)
+    torch.testing.assert_close(sum_of_multiples(values, ROWS), values * ROW_TOTAL)
+
+
 def test_a_graph_keeps_its_own(sum_of_multiples: Operator, values: torch.Tensor) -> None:
     sum_of_multiples(values, ROWS)
     graph = torch.cuda.CUDAGraph()
