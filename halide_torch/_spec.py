@@ -1,6 +1,7 @@
 """What the compiler tells the run time about an operator. Imports neither torch nor Halide."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -71,11 +72,11 @@ class OperatorSpec:
     def pointwise(self) -> bool:
         return self.outputs[0].dims == POINTWISE
 
-    @property
+    @functools.cached_property
     def tensors(self) -> list[Argument]:
         return [argument for argument in self.inputs if argument.dims is not None]
 
-    @property
+    @functools.cached_property
     def scalars(self) -> list[Argument]:
         return [argument for argument in self.inputs if argument.dims is None]
 

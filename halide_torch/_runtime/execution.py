@@ -1,7 +1,7 @@
 """Computes an operator or one of its derivatives, below autograd and every transform."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,12 +9,25 @@ from torch import Tensor
 from .._spec import DerivativePath, KernelId, OperatorSpec, bits_of, mask_of, masked
 from .kernels import Kernel, KernelSource, cpu_variant
 from .launch import check_storage, launch
+from .plans import Plan, layouts_of
 from .validation import Results, describe_results, dtype_name, empty_outputs
+
+_MOST_PLANS = 256
 
 
 def _kernel_dtype(spec: OperatorSpec, results: Results) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, spec.kernel_dtype(dtype_name(results.dtype)))
     return dtype
+
+
+def _check_scalars(spec: OperatorSpec, scalars: Sequence[float]) -> None:
+    for argument, scalar in zip(spec.scalars, scalars, strict=True):
+        if argument.python_type == "int":
+            limits = torch.iinfo(getattr(torch, argument.dtype or ""))
+            if not limits.min <= scalar <= limits.max:
+                raise ValueError(
+                    f"{spec.name}: expected '{argument.name}' to fit {argument.dtype}, got {scalar}"
+                )
 
 
 class Executor:
@@ -23,6 +36,7 @@ class Executor:
         self.source = source
         self.derivative = functools.cache(spec.derivative)
         self._kernels: dict[KernelId, Kernel] = {}
+        self._plans: dict[Hashable, Plan] = {}
         self._watchers: dict[DerivativePath, Callable[[KernelId, Kernel], None]] = {}
 
     def watch(self, path: DerivativePath, watcher: Callable[[KernelId, Kernel], None]) -> None:
@@ -44,13 +58,23 @@ class Executor:
         batch_dims: int = 0,
     ) -> list[Tensor]:
         spec = self.derivative(path)
+        layouts = None if spec.pointwise or batch_dims else layouts_of(tensors)
+        if plan := self._plans.get((path, layouts)):
+            _check_scalars(spec, scalars)
+            if outputs := plan.run(tensors, scalars):
+                return outputs
+
         results = describe_results(spec, tensors, batch_dims)
-        outputs = empty_outputs(spec, tensors, results, _kernel_dtype(spec, results))
-        self.run_into(outputs, results, tensors, scalars, path)
+        dtype = _kernel_dtype(spec, results)
+        outputs = empty_outputs(spec, tensors, results, dtype)
+        kernels = self.run_into(outputs, results, tensors, scalars, path)
         pairs = zip(outputs, spec.outputs, strict=True)
-        return [
-            output if argument.dtype else output.to(results.dtype) for output, argument in pairs
-        ]
+        outputs = [out if argument.dtype else out.to(results.dtype) for out, argument in pairs]
+        if layouts and kernels and Plan.suits(spec, kernels, dtype, tensors, outputs):
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[path, layouts] = Plan(spec.name, kernels, tensors, outputs)
+        return outputs
 
     def run_into(
         self,
@@ -59,28 +83,25 @@ class Executor:
         tensors: Sequence[Tensor],
         scalars: Sequence[float],
         path: DerivativePath = (),
-    ) -> None:
+    ) -> list[Kernel]:
+        """Returns the kernels that ran."""
         spec = self.derivative(path)
         for argument, tensor in zip(spec.tensors, tensors, strict=True):
             check_storage(spec.name, argument.name, tensor)
-        for argument, scalar in zip(spec.scalars, scalars, strict=True):
-            if argument.python_type == "int":
-                limits = torch.iinfo(getattr(torch, argument.dtype or ""))
-                if not limits.min <= scalar <= limits.max:
-                    raise ValueError(
-                        f"{spec.name}: expected '{argument.name}' to fit {argument.dtype}, "
-                        f"got {scalar}"
-                    )
+        _check_scalars(spec, scalars)
         if not any(output.numel() for output in outputs):
-            return
+            return []
         if path and not any(t.numel() for t in tensors[len(self.derivative(path[:-1]).tensors) :]):
             for output in outputs:  # Nothing flows back from an empty result.
                 output.zero_()
-        elif len(outputs) > 1 and path and not self.source.fuses_gradients:
-            for bit, output in zip(bits_of(path[-1]), outputs, strict=True):
-                self.run_into([output], results, tensors, scalars, (*path[:-1], bit))
-        else:
-            self._launch(outputs, results, tensors, scalars, path)
+            return []
+        if len(outputs) > 1 and path and not self.source.fuses_gradients:
+            return [
+                kernel
+                for bit, output in zip(bits_of(path[-1]), outputs, strict=True)
+                for kernel in self.run_into([output], results, tensors, scalars, (*path[:-1], bit))
+            ]
+        return [self._launch(outputs, results, tensors, scalars, path)]
 
     def _launch(
         self,
@@ -89,7 +110,7 @@ class Executor:
         tensors: Sequence[Tensor],
         scalars: Sequence[float],
         path: DerivativePath,
-    ) -> None:
+    ) -> Kernel:
         dtype = _kernel_dtype(self.derivative(path), results)
         target = "cuda" if results.device.type == "cuda" else cpu_variant()
         wanted = KernelId(self.spec.key, path, dtype_name(dtype), target)
@@ -107,3 +128,4 @@ class Executor:
             spare = empty_outputs(self.derivative(path), tensors, whole, dtype)
             outputs = [given.get(a, unused) for a, unused in zip(every, spare, strict=True)]
         launch(self.derivative(path), kernel, dtype, tensors, scalars, outputs)
+        return kernel

@@ -14,7 +14,7 @@ from .layout import broadcast_strides, span
 from .validation import dtype_of, is_number
 
 _MOST_ELEMENTS = 2**31 - 1
-_VECTOR_BYTES = 16
+VECTOR_BYTES = 16
 
 
 def check_storage(operator: str, name: str, tensor: Tensor) -> None:
@@ -38,8 +38,7 @@ def launch(
     device = outputs[0].device
     index = device.index if device.type == "cuda" else -1
     if device.type == "cpu":
-        for output in outputs:
-            _C.prefer_huge_pages(output.data_ptr(), span(output) * output.element_size())
+        prefer_huge_pages(outputs)
     if kernel.traits.atomic:
         _alert_nondeterministic(spec.name)
     dtypes = [dtype_of(argument, dtype) for argument in spec.tensors]
@@ -51,10 +50,20 @@ def launch(
         failure = run(spec, kernel, tensors, scalars, outputs, index)
         if failure and failure[0] == _C.Cause.REJECTED_SIZES and kernel.fallback:
             failure = run(spec, kernel.fallback, tensors, scalars, outputs, index)
+    raise_failure(spec.name, failure)
+
+
+def raise_failure(operator: str, failure: "_C.Failure") -> None:
     if failure:
         cause, message = failure
         error = torch.OutOfMemoryError if cause == _C.Cause.OUT_OF_MEMORY else RuntimeError
-        raise error(f"{spec.name}: {message}")
+        raise error(f"{operator}: {message}")
+
+
+def prefer_huge_pages(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        elements = tensor.numel() if tensor.is_contiguous() else span(tensor)
+        _C.prefer_huge_pages(tensor.data_ptr(), elements * tensor.element_size())
 
 
 def _launch_strided(
@@ -127,22 +136,27 @@ def _launch_batches(
     return None
 
 
-def _acceptable(tensor: Tensor, kernel: Kernel) -> Tensor:
+def takes_as_is(kernel: Kernel, tensor: Tensor) -> bool:
     if kernel.traits.aligned:
-        fits = tensor.is_contiguous() and tensor.data_ptr() % _VECTOR_BYTES == 0
-        return tensor if fits else _dense_copy(tensor)
+        return tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0
     sparse_rows = tensor.dim() and tensor.shape[-1] > 1 and tensor.stride(-1) != 1
-    if (kernel.traits.unit_stride and sparse_rows) or span(tensor) > _MOST_ELEMENTS:
-        # Outer dimensions that are broadcast stay so: the gradient of a sum needs just one row.
-        outer = [slice(None) if stride else slice(1) for stride in tensor.stride()[:-1]]
-        return _dense_copy(tensor[tuple(outer)]).expand(tensor.shape)
-    return tensor
+    return not (kernel.traits.unit_stride and sparse_rows) and span(tensor) <= _MOST_ELEMENTS
+
+
+def _acceptable(tensor: Tensor, kernel: Kernel) -> Tensor:
+    if takes_as_is(kernel, tensor):
+        return tensor
+    if kernel.traits.aligned:
+        return _dense_copy(tensor)
+    # Outer dimensions that are broadcast stay so: the gradient of a sum needs just one row.
+    outer = [slice(None) if stride else slice(1) for stride in tensor.stride()[:-1]]
+    return _dense_copy(tensor[tuple(outer)]).expand(tensor.shape)
 
 
 def _dense_copy(tensor: Tensor) -> Tensor:
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if copy.device.type == "cpu":
-        _C.prefer_huge_pages(copy.data_ptr(), copy.nbytes)
+        prefer_huge_pages([copy])
     return copy.copy_(tensor)
 
 
@@ -151,12 +165,16 @@ def _memory(operator: str, name: str, tensor: Tensor) -> "_C.Memory":
         raise RuntimeError(
             f"{operator}: expected fewer than 2**31 elements in '{name}', got {list(tensor.shape)}"
         )
-    # Torch leaves the stride arbitrary where it cannot matter, and Halide checks it anyway.
+    return tensor.data_ptr(), tensor.shape, kernel_strides(tensor)
+
+
+def kernel_strides(tensor: Tensor) -> list[int]:
+    """Torch leaves a stride arbitrary where it cannot matter, and Halide checks it anyway."""
     strides, dense = [], 1
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
         strides.append(stride if size > 1 and tensor.numel() else dense)
         dense *= max(size, 1)
-    return tensor.data_ptr(), tensor.shape, strides[::-1]
+    return strides[::-1]
 
 
 def _alert_nondeterministic(operator: str) -> None:

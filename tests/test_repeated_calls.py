@@ -1,0 +1,73 @@
+"""A call with the layouts of an earlier one takes a shortcut, which must skip no check."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import halide_torch as ht
+from benchmarks import imaging_references as references
+from halide_torch._runtime import execution
+
+
+def conv_inputs(device, width=6):
+    return [torch.rand(2, channels, 6, width, device=device) for channels in (3, 9)]
+
+
+def with_gradients(function, inputs):
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = function(*leaves)
+    return [out, *torch.autograd.grad(out, leaves, out.detach())]
+
+
+def check_conv(inputs):
+    expected = with_gradients(references.pixel_conv, [tensor.cpu().float() for tensor in inputs])
+    results = with_gradients(ht.imaging.pixel_conv, inputs)
+    assert {result.dtype for result in results} == {inputs[0].dtype}
+    precision = max(8 * torch.finfo(inputs[0].dtype).eps, 1e-5)
+    assert_close([result.cpu().float() for result in results], expected, rtol=precision, atol=0)
+
+
+def test_the_second_call_is_not_validated_again(device, monkeypatch):
+    check_conv(conv_inputs(device))
+    monkeypatch.delattr(execution, "describe_results")
+    check_conv(conv_inputs(device))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: t.mT,
+        lambda t: t.contiguous(memory_format=torch.channels_last),
+        lambda t: t[:1].expand_as(t),
+        lambda t: torch.cat([t.flatten()[:1], t.flatten()])[1:].view_as(t),
+        torch.Tensor.double,
+        torch.Tensor.half,
+    ],
+    ids=["transposed", "channels_last", "expanded", "misaligned", "float64", "float16"],
+)
+def test_the_same_shapes_in_another_form(device, change):
+    for _ in range(2):
+        check_conv(conv_inputs(device))
+        check_conv([change(tensor) for tensor in conv_inputs(device)])
+
+
+def test_a_freed_storage_is_still_refused(device):
+    image, weights = conv_inputs(device)
+    ht.imaging.pixel_conv(image, weights)
+    weights.untyped_storage().resize_(8)
+    with pytest.raises(RuntimeError, match="storage for 'weights', but it has 8"):
+        ht.imaging.pixel_conv(image, weights)
+
+
+def test_scalars_are_not_remembered(device):
+    a, b = torch.rand(2, 1, 1, 6, 6, dtype=torch.float64)
+    for data_range in (1.0, 4.0):
+        result = ht.imaging.ssim_map(a.to(device), b.to(device), data_range=data_range)
+        assert_close(result.cpu(), references.ssim_map(a, b, data_range=data_range))
+
+
+def test_ever_new_shapes_do_not_pile_up():
+    executor = ht._runtime.arithmetic.OPERATORS["pixel_conv"].executor
+    for width in range(1, 2 * execution._MOST_PLANS):
+        ht.imaging.pixel_conv(*conv_inputs("cpu", width))
+    assert 0 < len(executor._plans) <= execution._MOST_PLANS
