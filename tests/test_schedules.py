@@ -138,6 +138,46 @@ def test_a_sum_in_blocks(sizes, device):
     assert_close(results(product, arguments), expected, atol=1e-4, rtol=1e-4)
 
 
+def test_a_gradient_that_scatters_negated_terms(device):
+    @ht.operator("a[I, K], b[J, K] -> out[I, J]")
+    @hl.generator(name="squared_distances")
+    class squared_distances:
+        a = hl.InputBuffer(None, 2)
+        b = hl.InputBuffer(None, 2)
+        out = hl.OutputBuffer(None, 2)
+
+        def generate(self):
+            r = over(self.a)
+            difference = self.a[r, y] - self.b[r, x]
+            self.out[x, y] = hl.sum(difference * difference)
+
+    arguments = [torch.randn(rows, 3).to(device) for rows in (50, 7)]
+    expected = results(lambda a, b: (a[:, None] - b).square().sum(-1), arguments)
+    assert_close(results(squared_distances, arguments), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda old, new: old + new * (old + 1) * (old + 1), lambda old, new: (old + new) * 0.5],
+    ids=["term_reads_the_total", "sum_inside_a_product"],
+)
+def test_a_scatter_that_is_no_plain_sum_keeps_its_order(step, device):
+    def running(a, out):
+        r = over(a)
+        out[x] = hl.cast(a.type(), 0)
+        out[r % 2] = step(out[r % 2], a[r])
+
+    a, expected = torch.rand(40) / 50, torch.zeros(2)
+    for index, value in enumerate(a):
+        expected[index % 2] = step(expected[index % 2], value)
+    op = unary(running, "a[N] -> out[2]", backward=False)
+    torch.use_deterministic_algorithms(True)  # A kernel with atomics would raise.
+    try:
+        assert_close(op(a.to(device)).cpu(), expected)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.cuda
 def test_a_host_stage_is_refused_by_name():
     def rows_on_the_host(self):

@@ -1,7 +1,6 @@
 """The automatic CUDA schedule: a thread for each point, in a grid of one dimension."""
 
 import contextlib
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,7 +28,7 @@ def schedule_for_gpu(placement: Placement) -> None:
             if stage in in_parts:
                 with contextlib.suppress(hl.HalideError):  # Not associative: it stays whole.
                     _sum_in_parts(stage)
-            elif len(stage.summed) < len(stage.reduced) and _adds_in_place(stage):
+            elif len(stage.summed) < len(stage.reduced) and stage.adds_in_place:
                 _scatter(stage)
                 continue
             _map(stage.handle, stage.variables)
@@ -45,7 +44,9 @@ def _map(handle: Any, variables: Sequence[Any]) -> None:
 
 
 def _scatter(stage: Stage) -> None:
-    handle, block, thread = stage.handle.atomic(), hl.RVar(), hl.RVar()
+    # Halide rewrites adding a negated term as a subtraction, and then cannot prove it a sum.
+    handle = stage.handle.atomic(override_associativity_test=True)
+    block, thread = hl.RVar(), hl.RVar()
     handle.reorder(*stage.variables, *stage.rvars)
     handle.split(fuse(handle, stage.rvars, hl.RVar()), block, thread, _THREADS_PER_BLOCK, GUARD)
     handle.gpu_blocks(block).gpu_threads(thread)
@@ -60,10 +61,3 @@ def _sum_in_parts(stage: Stage) -> None:
     partial = stage.handle.split(inner, hl.RVar(), lane_r, lanes, GUARD).rfactor(kept)
     _map(partial.compute_root(), partial.args())
     _map(partial.update(), [*(variable for _, variable in kept), *stage.variables])
-
-
-def _adds_in_place(stage: Stage) -> bool:
-    own = re.escape(f"{stage.func.name()}({', '.join(stage.place)})")
-    return stage.accumulates and bool(
-        re.match(rf"(\(let .* in )?\((\(\w+\))?{own} \+ ", stage.text)
-    )

@@ -93,6 +93,20 @@ class Stage:
         own = [call.arguments for call in self.calls if call.callee == self.func.name()]
         return own == [self.place]
 
+    @property
+    def adds_in_place(self) -> bool:
+        """Whether it is `f[place] += term`, with a term that does not read f."""
+        value, call = self.text, re.escape(f"{self.func.name()}(")
+        while value.startswith("(let "):
+            *_, value = _split(value, 1, " in ")
+        return (
+            self.accumulates
+            and len(re.findall(rf"(?<![\w$.]){call}", self.text)) == 1
+            and bool(
+                re.match(rf"\((\(\w+\))?{call}{re.escape(', '.join(self.place))}\) \+ ", value)
+            )
+        )
+
 
 def funcs_of(outputs: Sequence[Any]) -> list[Any]:
     """Every Func that the outputs need, producers first."""
