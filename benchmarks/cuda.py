@@ -4,6 +4,7 @@ Exits with 1 if a target is missed.
 """
 
 import argparse
+import importlib.util
 import statistics
 import sys
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from benchmarks.race import print_table
 ADD_TARGET, MULADD_TARGET = 0.95, 1.5  # Times eager's speed, at the largest size.
 _CALLS_PER_SAMPLE = 10
 _ROUNDS = 15
+_COLUMNS = ["ours, µs", "best rival", "speedup", "in a graph: ours, µs", "best rival", "speedup"]
 
 Contender = Callable[[], object]
 
@@ -46,6 +48,14 @@ def captured(contender: Contender) -> Contender:
     with torch.cuda.graph(graph):
         contender()
     return graph.replay
+
+
+def called_and_replayed(contenders: Sequence[Contender]) -> list[str]:
+    """The cells for `_COLUMNS`. The first contender is ours."""
+    cells = []
+    for ours, *rivals in (race(contenders), race([captured(each) for each in contenders])):
+        cells += [f"{ours:.0f}", f"{min(rivals):.0f}", f"{min(rivals) / ours:.1f}"]
+    return cells
 
 
 def eager_muladd(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
@@ -118,14 +128,17 @@ def report_imaging(batch: int, side: int) -> None:
         functions = ours, eager, torch.compile(eager, fullgraph=True, dynamic=False)
         for label, run in (("forward", forward), ("with backward", both_passes)):
             calls = [partial(run, function, inputs) for function in functions]
-            row = [name, label]
-            for our_time, *rivals in (race(calls), race([captured(call) for call in calls])):
-                row += [f"{time:.0f}" for time in (our_time, *rivals)]
-                row.append(f"{min(rivals) / our_time:.1f}")
-            rows.append(row)
-    columns = ["eager", "compiled", "speedup"]
-    header = ["operator", "pass", "ours, µs", *columns, "in a graph: ours, µs", *columns]
-    print_table(f"Imaging, float32, {batch} x 3 x {side} x {side}", header, rows)
+            rows.append([name, label, *called_and_replayed(calls)])
+    title = f"Imaging, float32, {batch} x 3 x {side} x {side}, against eager and torch.compile"
+    print_table(title, ["operator", "pass", *_COLUMNS], rows)
+
+
+def report_automatic_schedule() -> None:
+    from benchmarks import custom  # Needs Halide.
+
+    rows = [[name, *called_and_replayed([*each.values()])] for name, each in custom.races("cuda")]
+    title = "No schedule written, forward and backward, against torch.compile"
+    print_table(title, ["operator", *_COLUMNS], rows)
 
 
 def main() -> None:
@@ -140,6 +153,8 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     speedups = report_pointwise(options.largest)
     report_imaging(options.batch, options.side)
+    if importlib.util.find_spec("halide"):
+        report_automatic_schedule()
 
     targets = [("add", speedups["add"], ADD_TARGET), ("muladd", speedups["muladd"], MULADD_TARGET)]
     rows = [

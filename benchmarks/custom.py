@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -96,22 +96,41 @@ def torch_distances(a: Tensor, b: Tensor) -> Tensor:
     return (a[:, None] - b).square().sum(-1).sqrt()
 
 
-def speed_row(
-    name: str, ours: Any, theirs: Sequence[Callable[..., Tensor]], *inputs: Tensor
-) -> list[str]:
+def steps(
+    ours: Any, theirs: Sequence[Callable[..., Tensor]], *inputs: Tensor
+) -> dict[str, Callable[[], object]]:
+    """Forward and backward, by our operator and then by each of torch's, compiled."""
     torch.compiler.reset()
-    leaves = [tensor for tensor in inputs if tensor.requires_grad]
     upstream = torch.randn_like(ours(*inputs))
 
     def step(function: Callable[..., Tensor]) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(function(*inputs), leaves, upstream)
+        fresh = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
+        leaves = [tensor for tensor in fresh if tensor.requires_grad]
+        return torch.autograd.grad(function(*fresh), leaves, upstream)
 
     for gradient, expected in zip(step(ours), step(theirs[0]), strict=True):
         torch.testing.assert_close(
             gradient, expected, rtol=0, atol=1e-3 * expected.abs().max().item()
         )
     compiled = {f.__name__: partial(step, torch.compile(f, dynamic=False)) for f in theirs}
-    times = race({"ours": partial(step, ours), **compiled}, seconds=2)
+    return {"ours": partial(step, ours), **compiled}
+
+
+def races(device: str) -> Iterator[tuple[str, dict[str, Callable[[], object]]]]:
+    """Each has about 3 million elements."""
+    leaf = partial(torch.randn, device=device, requires_grad=True)
+    image, taps = leaf(3, 1024, 1024), leaf(5, 5)
+    stencils = [stencil_by_slices, stencil_by_convolution]
+    yield "pointwise gate", steps(gate, [torch_gate], image, leaf(image.shape))
+    yield "5x5 stencil", steps(stencil, stencils, image, taps.detach())
+    yield "5x5 stencil, taps learned", steps(stencil, stencils[1:], image, taps)
+    for k in (3, 32):
+        points = leaf(1732, k), leaf(1732, k)
+        yield f"pairwise distances, K = {k}", steps(distances, [torch_distances], *points)
+
+
+def speed_row(name: str, contenders: dict[str, Callable[[], object]]) -> list[str]:
+    times = race(contenders, seconds=2)
     time_taken, best = times.pop("ours"), min(times.values())
     return [name, f"{time_taken * 1e3:.1f}", f"{best * 1e3:.1f}", f"{best / time_taken:.1f}"]
 
@@ -134,30 +153,10 @@ def first_call_row(name: str, compiled: bool) -> list[str]:
 
 
 def main() -> None:
-    leaf = partial(torch.randn, requires_grad=True)
-    image, stencils = leaf(3, 1024, 1024), [stencil_by_slices, stencil_by_convolution]
     print_table(
         "No schedule written, 3 million elements, forward and backward",
         ["Operator", "ours (ms)", "torch.compile (ms)", "times faster"],
-        [
-            speed_row("pointwise gate", gate, [torch_gate], image, leaf(image.shape)),
-            speed_row("5x5 stencil", stencil, stencils, image, torch.randn(5, 5)),
-            speed_row("5x5 stencil, taps learned", stencil, stencils[1:], image, leaf(5, 5)),
-            speed_row(
-                "pairwise distances, K = 3",
-                distances,
-                [torch_distances],
-                leaf(1732, 3),
-                leaf(1732, 3),
-            ),
-            speed_row(
-                "pairwise distances, K = 32",
-                distances,
-                [torch_distances],
-                leaf(1732, 32),
-                leaf(1732, 32),
-            ),
-        ],
+        [speed_row(name, contenders) for name, contenders in races("cpu")],
     )
     print_table(
         "sharpen's first forward and backward, in seconds past the imports",
