@@ -24,9 +24,8 @@ def ceil_div(a: hl.Expr, b: hl.Expr | int) -> hl.Expr:
     return (a + b - 1) // b
 
 
-def whole_vectors(elements: int, lanes: int) -> int:
-    """`elements`, rounded up to a multiple of `lanes`."""
-    return (elements + lanes - 1) // lanes * lanes
+def round_up(count: int, multiple: int) -> int:
+    return (count + multiple - 1) // multiple * multiple
 
 
 def zero_padded(image: hl.ImageParam) -> hl.Func:
@@ -72,7 +71,9 @@ def gpu_threads_over(stage: hl.Func | hl.Stage, *loops: hl.Var) -> None:
     stage.gpu_tile(thread, block, thread, THREADS_PER_BLOCK, GUARD).never_partition_all()
 
 
-def gpu_pixel_tiles(image: hl.Func, per_thread: Sequence[hl.Var], outer: Sequence[hl.Var]) -> None:
+def gpu_pixel_tiles(
+    image: hl.Func | hl.Stage, per_thread: Sequence[hl.Var], outer: Sequence[hl.Var]
+) -> None:
     """One thread (`xi`, `yi`) for each pixel. A warp is 32 pixels of a row, so loads coalesce."""
     image.tile(x, y, xo, yo, xi, yi, 32, THREADS_PER_BLOCK // 32, GUARD)
     image.reorder(*per_thread, xi, yi, xo, yo, *outer).gpu_threads(xi, yi)

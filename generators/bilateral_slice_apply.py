@@ -26,9 +26,9 @@ from generators._imaging import (
     gpu_threads_over,
     n,
     parallel_over,
+    round_up,
     task,
     thread,
-    whole_vectors,
     x,
     xi,
     xo,
@@ -164,7 +164,7 @@ class Slice:
         self.deep.table.compute_at(out, y).hoist_storage(out, task).vectorize(x, lanes, GUARD)
         self.sample.compute_at(self.matrix, x)
         for stage in (self.packed, self.row, self.sample):
-            stage.bound(k, 0, whole_vectors(COEFFICIENTS, lanes)).vectorize(k).never_partition_all()
+            stage.bound(k, 0, round_up(COEFFICIENTS, lanes)).vectorize(k).never_partition_all()
 
         # Storing the matrices by rows does most of the transposition back to vectors of pixels.
         self.matrix.compute_at(out, chunk).bound_storage(x, CHUNK_PIXELS)
@@ -273,7 +273,7 @@ class GridGradient:
     def schedule_cpu(self, lanes: int) -> None:
         # A task sums one part of a band, into cells of its own.
         stored_parts = self.parts.in_().compute_root()
-        stored_parts.bound(k, 0, whole_vectors(COEFFICIENTS, lanes)).vectorize(k)
+        stored_parts.bound(k, 0, round_up(COEFFICIENTS, lanes)).vectorize(k)
         parallel_over(stored_parts, part, band, n)
         self.parts.compute_at(stored_parts, task).vectorize(k)
         self.parts.update().reorder(k, side, gz, gx, self.part_rows.x).vectorize(k).unroll(side)

@@ -29,14 +29,23 @@ from halide_torch.compiler.loops import GUARD
 
 tap, group, member = hl.vars("tap group member")
 
+COMMON_SIZES = (3, 5, 7)
 STRIP_ROWS = 32
 TAPS_PER_PASS = 5
 CHANNELS_PER_THREAD = 3
 
 
 def filter_size(weights: hl.ImageParam) -> hl.Expr:
-    taps = hl.f32(weights.dim(2).extent())
-    return hl.max(hl.i32(hl.sqrt(taps + 0.5)), 1)
+    """The common sizes are spelt out, so that a specialization on the taps folds to a constant."""
+    taps = weights.dim(2).extent()
+    size = hl.max(hl.i32(hl.sqrt(hl.f32(taps) + 0.5)), 1)
+    for common in COMMON_SIZES:
+        size = hl.select(taps == common**2, common, size)
+    return size
+
+
+def has_size(weights: hl.ImageParam, size: int) -> hl.Expr:
+    return weights.dim(2).extent() == size**2
 
 
 class Filter:
@@ -54,7 +63,7 @@ class Filter:
         self.width, _, channels, _ = extents(image)
         # The last channel repeats, for schedules that compute whole groups of channels.
         self.padded[x, y, c, n] = zero_padded(image)[x, y, hl.min(c, channels - 1), n]
-        self.size = size = filter_size(weights)
+        size = filter_size(weights)
         self.taps = r = hl.RDom([(0, size), (0, size)])
         t, dx, dy = r.y * size + r.x, r.x - size // 2, r.y - size // 2
 
@@ -85,8 +94,8 @@ class Filter:
             passes.reorder(xi, unrolled, c, xo, y, run, r.y).never_partition([c, y, run, r.y])
             prefetch_next_row(passes, self.weights, xo)
 
-        for size in (3, 5, 7):
-            in_runs_of(size, self.total.update().specialize(self.size == size))
+        for size in COMMON_SIZES:
+            in_runs_of(size, self.total.update().specialize(has_size(self.weights, size)))
         in_runs_of(4, self.total.update())
 
     def schedule_gpu(self) -> None:
@@ -95,7 +104,11 @@ class Filter:
         self.out.split(c, group, member, CHANNELS_PER_THREAD, GUARD).unroll(member)
         gpu_pixel_tiles(self.out, [member], [group, n])
         self.total.compute_at(self.out, xi).bound_extent(c, CHANNELS_PER_THREAD).unroll(c)
-        self.total.update().reorder(c, self.taps.x, self.taps.y).unroll(c).never_partition_all()
+        r, update = self.taps, self.total.update()
+        update.reorder(c, r.x, r.y).unroll(c).never_partition_all()
+        # Unrolled, a filter row's loads are in flight together. Longer rows would spill.
+        for size in (3, 5):
+            update.specialize(has_size(self.weights, size)).unroll(r.x, size, GUARD)
 
 
 class WeightGradient:
@@ -105,6 +118,7 @@ class WeightGradient:
         self, out: hl.Func, image: hl.ImageParam, weights: hl.ImageParam, d_out: hl.ImageParam
     ) -> None:
         self.out, self.padded, self.total = out, zero_padded(image), hl.Func("correlation")
+        self.weights = weights
         self.channels = r = hl.RDom([(0, image.dim(2).extent())])
         size = filter_size(weights)
         dx, dy = tap % size - size // 2, hl.min(tap // size, size - 1) - size // 2
@@ -126,10 +140,13 @@ class WeightGradient:
         self.total.update().reorder(x, tap, self.channels.x).vectorize(x, lanes, GUARD).unroll(tap)
 
     def schedule_gpu(self) -> None:
-        # As on the CPU, a thread sums several taps in registers for each load of d_out.
-        self.out.split(tap, group, member, TAPS_PER_PASS, GUARD).unroll(member)
-        gpu_pixel_tiles(self.out, [member], [group, n])
-        self.total.compute_at(self.out, xi).bound_extent(tap, TAPS_PER_PASS).unroll(tap)
+        # A thread goes through all of its pixel's taps, with a group of sums in registers for each
+        # load of d_out. Where a group is a row of the filter, the offsets need no division.
+        known = [(self.out.specialize(has_size(self.weights, size)), size) for size in COMMON_SIZES]
+        for stage, taps in (*known, (self.out, TAPS_PER_PASS)):
+            stage.split(tap, group, member, taps, GUARD).unroll(member)
+            gpu_pixel_tiles(stage, [member, group], [n])
+        self.total.compute_at(self.out, group).bound_storage(tap, max(COMMON_SIZES)).unroll(tap)
         self.total.update().reorder(tap, self.channels.x).unroll(tap).never_partition_all()
 
 

@@ -22,12 +22,14 @@ from generators._imaging import (
     apply_schedules,
     block,
     c,
+    ceil_div,
+    extents,
     gpu_blocks_over,
     n,
     parallel_over,
+    round_up,
     task,
     thread,
-    whole_vectors,
     x,
     xi,
     xo,
@@ -38,13 +40,14 @@ from generators._imaging import (
 )
 from halide_torch.compiler.loops import GUARD, fuse
 
-phase, plane, power, strip, turn = hl.vars("phase plane power strip turn")
+phase, plane, power, strip = hl.vars("phase plane power strip")
 
 RADIUS, SIGMA, K1, K2 = 5, 1.5, 0.01, 0.03
 
 TILE_COLUMNS, TILE_ROWS = 1024, 128
 ROWS_PER_STEP = 4
 RING_ROWS = 16  # Holds a step's rows and the window's reach above and below them.
+GPU_TILE_COLUMNS, GPU_TILE_ROWS = 32, {32: 32, 64: 8}  # By the dtype's bits, to fit 64 registers.
 
 
 def constant(dtype: hl.Type, value: float) -> hl.Expr:
@@ -69,25 +72,72 @@ class Blur:
     and would otherwise bound it.
     """
 
-    def __init__(self, name: str, planes: Sequence[hl.Expr], phases: int) -> None:
-        dtype = planes[0].type()
-        self.source, self.vertical = hl.Func(f"{name}_source"), hl.Func(f"{name}_vertical")
+    def __init__(self, name: str, planes: Sequence[hl.Expr], phases: int, on_gpu: bool) -> None:
+        dtype, self.planes = planes[0].type(), len(planes)
+        self.source, self.halfway = hl.Func(f"{name}_source"), hl.Func(f"{name}_halfway")
         self.blurred = hl.Func(name)
 
-        def below(i: int) -> hl.Expr:
-            value = self.source[x, phase, y + i, plane, c, n]
+        def below(i: int) -> tuple[hl.Expr, ...]:
+            return x, phase, y + i
+
+        def beside(i: int) -> tuple[hl.Expr, ...]:
+            return x + (phase + i) // phases, (phase + i) % phases, y
+
+        # On a GPU the last pass goes down, so that a warp's results lie along a row.
+        first, second = (beside, below) if on_gpu else (below, beside)
+
+        def raised(i: int) -> hl.Expr:
+            value = self.source[*first(i), plane, c, n]
             return hl.select(power == 1, value, value * value)
 
-        def beside(i: int) -> hl.Expr:
-            column = x + (phase + i) // phases, (phase + i) % phases
-            return self.vertical[*column, y, power, plane, c, n]
-
         self.source[x, phase, y, plane, c, n] = hl.mux(plane, planes)
-        self.vertical[x, phase, y, power, plane, c, n] = window_sum(dtype, below)
-        self.blurred[x, phase, y, power, plane, c, n] = window_sum(dtype, beside)
+        self.halfway[x, phase, y, power, plane, c, n] = window_sum(dtype, raised)
+        self.blurred[x, phase, y, power, plane, c, n] = window_sum(
+            dtype, lambda i: self.halfway[*second(i), power, plane, c, n]
+        )
 
     def of(self, index: int, exponent: int = 1) -> hl.Expr:
         return hl.Expr(self.blurred[x, phase, y, exponent, index, c, n])
+
+    def schedule_gpu(self, values: hl.Func, stored: hl.Func) -> None:
+        """A block takes one tile of `stored` through every stage, in shared memory.
+
+        In each pass a thread computes a run of neighbours, which share their loads. The runs are
+        as short as gives every thread one.
+        """
+        columns, rows = GPU_TILE_COLUMNS, GPU_TILE_ROWS[values.types()[0].bits()]
+
+        def share_out(stage: hl.Func, *loops: hl.Var) -> None:
+            fuse(stage, loops, thread)
+            stage.gpu_threads(thread).never_partition_all()
+
+        # The guards are on a plain copy. Around the arithmetic they would make registers spill.
+        run_down = rows * columns // THREADS_PER_BLOCK
+        stored.compute_root().tile(x, y, xo, yo, x, y, columns, rows, GUARD)
+        stored.split(y, y, yi, run_down, GUARD).reorder(yi, x).unroll(yi)
+        share_out(stored, x, y)
+        gpu_blocks_over(stored, xo, yo, c, n)
+        values.compute_at(stored, block).bound_extent(x, columns).bound_extent(y, rows)
+        values.split(y, y, yi, run_down, ROUND_UP).reorder(yi, x).unroll(yi)
+        share_out(values, x, y)
+        self.blurred.compute_at(values, thread).unroll(y).unroll(power).unroll(plane)
+
+        # Across, a warp's threads are on different rows. An odd pitch puts them on different banks.
+        rows += 2 * RADIUS
+        run_across = ceil_div(columns, THREADS_PER_BLOCK // (rows * self.planes))
+        columns = round_up(columns, run_across)
+        self.halfway.compute_at(stored, block).bound_extent(x, columns).bound_extent(y, rows)
+        self.halfway.bound_storage(x, columns | 1).split(x, x, xi, run_across, ROUND_UP)
+        self.halfway.reorder(xi, power, phase, y, x, plane).unroll(xi).unroll(power)
+        share_out(self.halfway, y, x, plane)
+        self.source.in_(self.halfway).compute_at(self.halfway, thread).unroll(x)
+
+        columns += 2 * RADIUS
+        run_down = ceil_div(rows, THREADS_PER_BLOCK // columns)
+        self.source.compute_at(stored, block).bound_extent(x, columns)
+        self.source.bound_extent(y, round_up(rows, run_down)).bound_storage(x, columns | 1)
+        self.source.split(y, y, yi, run_down, ROUND_UP).reorder(plane, yi, phase, x, y)
+        share_out(self.source.unroll(plane).unroll(yi), x, y)
 
 
 class Similarity:
@@ -97,10 +147,13 @@ class Similarity:
         self, a: hl.ImageParam, b: hl.ImageParam, data_range: hl.Param, target: hl.Target
     ) -> None:
         self.dtype = a.type()
-        self.phases = 1 if target.has_gpu_feature() else 2
+        self.on_gpu = target.has_gpu_feature()
+        self.phases = 1 if self.on_gpu else 2
         self.s, self.d = self.read(a) + self.read(b), self.read(a) - self.read(b)
-        moments = Blur("moments", [self.s, self.d], self.phases)
+        moments = Blur("moments", [self.s, self.d], self.phases, self.on_gpu)
         self.blurs = [moments]
+        # For each blur, what is made of it and where that is stored. The CPU fuses them all.
+        self.launches: list[tuple[hl.Func, hl.Func]] = []
 
         self.mean_s, self.mean_d = moments.of(0), moments.of(1)
         square_s, square_d = self.mean_s * self.mean_s, self.mean_d * self.mean_d
@@ -118,6 +171,7 @@ class Similarity:
         by_phase[x, phase, y, c, n] = value
         self.interleaved[x, y, c, n] = by_phase[x // self.phases, x % self.phases, y, c, n]
         out[x, y, c, n] = self.interleaved[x, y, c, n]
+        self.launches.append((self.interleaved, out))
 
     def define_map(self, out: hl.Func) -> None:
         (l_above, l_below), (c_above, c_below) = self.luminance, self.contrast
@@ -137,9 +191,24 @@ class Similarity:
 
         # A symmetric, zero-padded blur is its own transpose.
         d_means = self.mean_s * d_square_s + self.mean_d * d_square_d
-        spread = Blur("spread", [d_means, d_variance_s, d_variance_d], self.phases)
+        terms = [d_means, d_variance_s, d_variance_d]
+        if self.on_gpu:
+            terms = self.through_memory(terms, d_out)
+        spread = Blur("spread", terms, self.phases, self.on_gpu)
         self.blurs.append(spread)
         self.write(d_a, 2 * (spread.of(0) + self.s * spread.of(1) + self.d * spread.of(2)))
+
+    def through_memory(self, terms: list[hl.Expr], image: hl.ImageParam) -> list[hl.Expr]:
+        """The same terms, handed from one launch to the next. They are zero outside the image."""
+        by_phase, values, stored = hl.funcs("terms_by_phase term_values terms")
+        by_phase[x, phase, y, c, n] = tuple(terms)
+        values[x, y, c, n] = by_phase[x, 0, y, c, n]
+        stored[x, y, c, n] = values[x, y, c, n]
+        self.launches.append((values, stored))
+        width, height, _, _ = extents(image)
+        nearest = stored[hl.clamp(x, 0, width - 1), hl.clamp(y, 0, height - 1), c, n]
+        inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
+        return [hl.select(inside, nearest[index], 0) for index in range(len(terms))]
 
     def schedule_cpu(self, lanes: int) -> None:
         # A task walks down its tile a few rows a step. Each blur's source slides through a ring
@@ -154,45 +223,28 @@ class Similarity:
 
         # A constant row length turns address arithmetic into immediate offsets. Each blur widens
         # the tile by the window's reach on both sides, in whole vectors.
-        row_length = TILE_COLUMNS // phases + len(self.blurs) * whole_vectors(RADIUS + 1, lanes)
+        row_length = TILE_COLUMNS // phases + len(self.blurs) * round_up(RADIUS + 1, lanes)
         readers = [*(blur.source for blur in self.blurs[1:]), out]
         for blur, reader in zip(self.blurs, readers, strict=True):
             blur.source.store_at(out, task).compute_at(out, yo).fold_storage(y, RING_ROWS)
             blur.source.reorder(plane, phase, x, y).unroll(plane).unroll(phase)
             blur.source.vectorize(x, lanes, ROUND_UP).never_partition([y])
             # A step's rows, and both powers, come from one set of loads.
-            blur.vertical.compute_at(out, yo).hoist_storage(out, task)
-            blur.vertical.tile(x, y, xo, yo, xi, yi, lanes, ROWS_PER_STEP, ROUND_UP)
-            blur.vertical.reorder(xi, yi, power, xo, phase, plane, yo)
-            blur.vertical.vectorize(xi).unroll(yi).unroll(power)
+            blur.halfway.compute_at(out, yo).hoist_storage(out, task)
+            blur.halfway.tile(x, y, xo, yo, xi, yi, lanes, ROWS_PER_STEP, ROUND_UP)
+            blur.halfway.reorder(xi, yi, power, xo, phase, plane, yo)
+            blur.halfway.vectorize(xi).unroll(yi).unroll(power)
             # The horizontal pass hands its results to the formula in registers.
             blur.blurred.compute_at(reader, x).bound_extent(x, lanes).bound(phase, 0, phases)
             blur.blurred.vectorize(x).unroll(phase).unroll(power).unroll(plane)
-            for stage in (blur.source, blur.vertical):
+            for stage in (blur.source, blur.halfway):
                 stage.bound(phase, 0, phases).bound_storage(x, row_length)
-        self.blurs[-1].vertical.bound_extent(y, ROWS_PER_STEP)
+        self.blurs[-1].halfway.bound_extent(y, ROWS_PER_STEP)
 
     def schedule_gpu(self) -> None:
-        # One launch: a block takes its tile through every stage in shared memory. The tile is as
-        # large as lets the gradient, with its two halos, fit into 48 KB.
-        columns, rows = 128 // self.dtype.bytes(), 64 // self.dtype.bytes()
-
-        def share_out(stage: hl.Func, *loops: hl.Var) -> None:
-            fuse(stage, loops, thread)
-            stage.split(thread, turn, thread, THREADS_PER_BLOCK, GUARD).reorder(turn, thread)
-            stage.gpu_threads(thread).never_partition_all()
-
-        self.out.tile(x, y, xo, yo, xi, yi, columns, rows, GUARD)
-        share_out(self.out, xi, yi)
-        gpu_blocks_over(self.out, xo, yo, c, n)
-
-        for blur in self.blurs:
-            blur.source.compute_at(self.out, block).reorder(plane, phase, x, y).unroll(plane)
-            share_out(blur.source, x, y)
-            blur.vertical.compute_at(self.out, block).split(y, yo, yi, 2, ROUND_UP)
-            blur.vertical.reorder(yi, power, phase, x, yo, plane).unroll(yi).unroll(power)
-            share_out(blur.vertical, x, yo, plane)
-        self.blurs[-1].vertical.bound_extent(x, columns + 2 * RADIUS).bound_extent(y, rows)
+        # A launch for each blur: in one, a tile's two halos would be most of its work.
+        for blur, (values, stored) in zip(self.blurs, self.launches, strict=True):
+            blur.schedule_gpu(values, stored)
 
 
 @hl.generator(name="ssim_map_backward")

@@ -138,6 +138,17 @@ def test_a_sum_in_blocks(sizes, device):
     assert_close(results(product, arguments), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_pointwise_operator_may_widen_its_vectors(dtype, device):
+    def wide_root(a, out):
+        out[hl._] = hl.cast(a.type(), hl.sqrt(hl.f64(a[hl._])) + hl.i64(a[hl._] * 4) % 3)
+
+    op, a = unary(wide_root, "a[...] -> out[...]", backward=False), torch.rand(9, 301).to(dtype)
+    for view in (lambda t: t, lambda t: t[:, 1:], lambda t: t[:, :7]):
+        expected = view(a.double().sqrt() + (a * 4).long() % 3).to(dtype)
+        assert_close(op(view(a.to(device))).cpu(), expected)
+
+
 def test_a_gradient_that_scatters_negated_terms(device):
     @ht.operator("a[I, K], b[J, K] -> out[I, J]")
     @hl.generator(name="squared_distances")

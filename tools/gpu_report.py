@@ -72,6 +72,7 @@ def steps() -> list[Step]:
     marks = "(cuda or hardware) and not simulator"
     if not importlib.util.find_spec("halide"):
         marks += " and not compiler"
+    parallel = ["-n", "auto", "--maxprocesses=8"] if importlib.util.find_spec("xdist") else []
     configure = ["cmake", "-S", ".", "-B", "build/gpu", f"-DPython_EXECUTABLE={sys.executable}"]
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
     sanitized = [*PYTEST, "-m", marks, *SANITIZED_TESTS]
@@ -79,7 +80,7 @@ def steps() -> list[Step]:
         Step("machine", [sys.executable, "-c", DESCRIBE_MACHINE], required=True),
         Step("configure", configure, required=True),
         Step("build", ["cmake", "--build", "build/gpu", "-j", str(os.cpu_count())], required=True),
-        Step("tests", [*PYTEST, "-m", marks]),
+        Step("tests", [*PYTEST, *parallel, "-m", marks]),
         Step("memcheck", [*sanitizer, "--tool=memcheck", *sanitized]),
         Step("racecheck", [*sanitizer, "--tool=racecheck", *sanitized, "-k", "exact_bounds"]),
         Step("benchmark", [sys.executable, "-m", "benchmarks.cuda"]),

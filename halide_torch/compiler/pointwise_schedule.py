@@ -20,7 +20,9 @@ CPU_RANK, GPU_RANK = 2, 4
 _ELEMENTS_PER_TASK = 32768
 _LONG_ROW = 256
 _STRIP = (16, 256)
-_THREADS_PER_BLOCK = 256
+_THREADS_PER_BLOCK, _WARP = 256, 32
+_ELEMENTS_PER_THREAD = 8
+_MANY_ROWS = 64
 
 
 def schedule_pointwise(algorithm: Algorithm, aligned: Any, target: Any) -> list[Any]:
@@ -97,26 +99,32 @@ def _schedule_cpu(output: Any, inputs: Sequence[Any], lanes: int) -> None:
 
 
 def _schedule_gpu(output: Any, inputs: Sequence[Any], aligned: Any) -> None:
-    x, *outer = output.args()
-    block, thread, lane = hl.vars("block thread lane")
+    x, y, *outer = output.args()
+    block, thread, lane, element = hl.vars("block thread lane element")
     results = output.output_buffers()
+    buffers = (*inputs, *results)
+    width, height = results[0].dim(0).extent(), results[0].dim(1).extent()
+    # A vector's loads are all in flight at once. Halide's compiler aborts on float64 vectors.
+    vectors = all(buffer.type().bits() in (16, 32) for buffer in buffers)
 
-    # Contiguous data needs no index arithmetic, and each thread can move 128 bits of float32.
-    # Halide takes the alignment for granted, and its compiler aborts on float64 vectors.
-    flat = output.specialize(
-        _all(
-            [
-                aligned,
-                *(buffer.dim(0).stride() == 1 for buffer in (*inputs, *results)),
-                *(results[0].dim(index).extent() == 1 for index in range(1, GPU_RANK)),
-            ]
-        )
-    )
-    if all(buffer.type() == hl.Float(32) for buffer in (*inputs, *results)):
-        flat.split(x, x, lane, 4, GUARD).vectorize(lane)
-    elif results[0].type().bits() < 32:
-        flat.split(x, x, lane, 4, GUARD).unroll(lane)
-    # Only a grid's first dimension is long enough for every shape.
-    fuse(output, [x, *outer], x)
-    for stage in (flat, output):
-        stage.gpu_tile(x, block, thread, _THREADS_PER_BLOCK, GUARD)
+    # Contiguous data needs no index arithmetic, and a thread moves four elements in one access.
+    dense = [buffer.dim(0).stride() == 1 for buffer in buffers]
+    one_row = [results[0].dim(index).extent() == 1 for index in range(1, GPU_RANK)]
+    flat = output.specialize(_all([aligned, *dense, *one_row]))
+    if vectors:
+        flat.split(x, x, element, 4, GUARD).vectorize(element)
+        for buffer in buffers:
+            buffer.set_host_alignment(16)  # Only a dense vector relies on it.
+    flat.gpu_tile(x, block, thread, _THREADS_PER_BLOCK, GUARD)
+
+    # Otherwise the divisions that find a thread's place cost more than its memory traffic, so it
+    # takes several elements: a warp apart along a row if the rows are few, or else down a column.
+    few_rows = output.specialize((width >= _WARP * _ELEMENTS_PER_THREAD) & (height < _MANY_ROWS))
+    few_rows.split(x, x, lane, _WARP, GUARD).split(x, x, element, _ELEMENTS_PER_THREAD, GUARD)
+    output.split(y, y, element, _ELEMENTS_PER_THREAD, GUARD)
+    for stage, loops in ((few_rows, [lane, x, y, *outer]), (output, [x, y, *outer])):
+        # Only a grid's first dimension is long enough for every shape.
+        fuse(stage.reorder(element, *loops), loops, x)
+        stage.gpu_tile(x, block, thread, _THREADS_PER_BLOCK, GUARD).never_partition_all()
+        if vectors:
+            stage.vectorize(element)

@@ -29,9 +29,12 @@ def test_values_and_gradients_within_exact_bounds(case: Case, dtype: torch.dtype
 @over(IMAGING)
 @pytest.mark.usefixtures("exact_allocations")
 @pytest.mark.parametrize("plane", [(1, 1), (33, 70), (70, 2)], ids=str)
-def test_whole_and_partial_tiles_within_exact_bounds(case: Case, plane: tuple[int, int]) -> None:
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_whole_and_partial_tiles_within_exact_bounds(
+    case: Case, plane: tuple[int, int], dtype: torch.dtype
+) -> None:
     case = case.resized(*plane)
-    case.check(case.inputs("cuda"))
+    case.check(case.inputs("cuda", dtype))
 
 
 @every_dtype
@@ -40,6 +43,17 @@ def test_whole_and_partial_tiles_within_exact_bounds(case: Case, plane: tuple[in
 def test_tails_of_vectors_and_blocks(size: int, dtype: torch.dtype) -> None:
     a, b, c = (whole_numbers(size, dtype=dtype) for _ in range(3))
     assert torch.equal(ht.muladd(a, b, c), a * b + c)
+
+
+@every_dtype
+@pytest.mark.usefixtures("exact_allocations")
+@pytest.mark.parametrize("shape", [(7, 5), (9, 255), (3, 256), (2, 3, 517), (67, 257)], ids=str)
+def test_tails_of_a_threads_strided_elements(shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    *outer, width = shape
+    a, row, column = (whole_numbers(*each, dtype=dtype) for each in (shape, [width], [*outer, 1]))
+    expected = a * row + column
+    assert torch.equal(ht.muladd(a, row, column), expected)
+    assert torch.equal(ht.muladd(a, row, column, out=a), expected)
 
 
 @every_dtype
@@ -107,6 +121,13 @@ def test_imaging_scratch_memory_is_in_proportion_to_the_inputs(case: Case) -> No
     before = torch.cuda.memory_allocated()
     capture_both_passes(case, inputs)
     assert torch.cuda.max_memory_allocated() - before < 4 * sum(each.nbytes for each in inputs)
+
+
+@pytest.mark.usefixtures("exact_allocations")
+@pytest.mark.parametrize("size", [1, 5, 7, 9])
+def test_each_filter_size_within_exact_bounds(size: int) -> None:
+    case = Case("pixel_conv", ht.imaging.pixel_conv, [(2, 4, 9, 34), (2, size**2, 9, 34)])
+    case.check(case.inputs("cuda"))
 
 
 def test_more_dimensions_than_the_kernel_has() -> None:
