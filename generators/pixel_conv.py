@@ -104,11 +104,7 @@ class Filter:
         self.out.split(c, group, member, CHANNELS_PER_THREAD, GUARD).unroll(member)
         gpu_pixel_tiles(self.out, [member], [group, n])
         self.total.compute_at(self.out, xi).bound_extent(c, CHANNELS_PER_THREAD).unroll(c)
-        r, update = self.taps, self.total.update()
-        update.reorder(c, r.x, r.y).unroll(c).never_partition_all()
-        # Unrolled, a filter row's loads are in flight together. Longer rows would spill.
-        for size in (3, 5):
-            update.specialize(has_size(self.weights, size)).unroll(r.x, size, GUARD)
+        self.total.update().reorder(c, self.taps.x, self.taps.y).unroll(c).never_partition_all()
 
 
 class WeightGradient:
