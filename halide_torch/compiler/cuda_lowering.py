@@ -8,10 +8,11 @@ import halide as hl
 
 from .._spec import KernelTraits
 from .algorithm import Algorithm
+from .atomics import mend_cuda_loops, uses_atomics
 from .errors import Refusal
 
 _KERNEL_TEXT = re.compile("cuda_buf|cuda_gpu_source_kernels")  # Halide's own Buffers, for the PTX.
-_BUFFER = r"(?:\(.*?\))?([\w$]+)\.buffer"
+_BUFFER = r"(?:\(.*?\))?(\w+)[\w$]*\.buffer"  # Halide makes a name unique with a $.
 _WRITTEN_ON_HOST = re.compile(rf"_halide_buffer_set_host_dirty\({_BUFFER}, \(uint1\)1")
 _READ_ON_HOST = re.compile(rf"halide_copy_to_host\({_BUFFER}")
 
@@ -56,5 +57,6 @@ def lower_for_cuda(
             "NotImplemented from schedule() when self.target().has_gpu_feature(). The CPU "
             "operator still works."
         )
-    atomic = bool(re.search(r"^\s*atomic\b", statement, re.MULTILINE))
+    if atomic := uses_atomics(statement):
+        mend_cuda_loops(module)
     return module, traits._replace(unit_stride=vectorized, aligned=vectorized, atomic=atomic)

@@ -14,6 +14,7 @@ from .._signature import evaluate
 from .._spec import KernelId, KernelTraits, mask_of
 from . import halide_internals, targets
 from .algorithm import Algorithm, build_algorithm
+from .atomics import refuse_cpu_loops
 from .cache import Cache, Entry, digest
 from .cpu_schedule import schedule_for_cpu
 from .cuda_lowering import lower_for_cuda
@@ -128,6 +129,8 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
             )
         else:
             module = pipeline.compile_to_module(arguments, name, target)
+            if autoscheduler or declaration.schedules_itself(path):
+                refuse_cpu_loops(module, folder)
         files = {
             hl.OutputFileType.static_library: targets.archive_suffix(request.host),
             hl.OutputFileType.c_header: ".h",
