@@ -30,6 +30,13 @@ def test_values_and_gradients_at_every_size(case, device):
 
 
 @each_case()
+@pytest.mark.hardware
+def test_values_and_gradients_with_many_threads_in_flight(case):
+    arguments = case.make(601, 1033, device="cuda")
+    assert_close(results(case.op, arguments), results(case.reference, arguments))
+
+
+@each_case()
 def test_any_layout(case, device):
     def rearranged(a):
         return torch.stack([a, a], -1).transpose(0, -2).contiguous().transpose(0, -2)[..., 1]

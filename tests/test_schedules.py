@@ -149,7 +149,28 @@ def test_a_pointwise_operator_may_widen_its_vectors(dtype, device):
         assert_close(op(view(a.to(device))).cpu(), expected)
 
 
-def test_a_gradient_that_scatters_negated_terms(device):
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 3, 33), (7, 41, 5), (1, 1, 8300)], ids=str)
+def test_a_sum_in_parts(shape, device):
+    def total(a, out):
+        r = hl.RDom([(0, a.dim(index).extent()) for index in range(a.dimensions())])
+        out[()] = hl.sum(a[tuple(r[index] for index in range(a.dimensions()))])
+
+    a = torch.randint(-9, 10, shape).float()
+    for signature, terms in (("a[N, H, W] -> out[]", a), ("a[N] -> out[]", a.flatten())):
+        assert unary(total, signature, backward=False)(terms.to(device)).item() == a.sum().item()
+
+
+def test_a_scatter_of_negated_terms(device):
+    def debts(a, out):
+        r = over(a)
+        out[x] = hl.cast(a.type(), 0)
+        out[r % 2] += -a[r]
+
+    op = unary(debts, "a[N] -> out[2]", backward=False)
+    assert op(torch.arange(6.0).to(device)).tolist() == [-6, -9]
+
+
+def test_a_gradient_that_sums_by_index(device):
     @ht.operator("a[I, K], b[J, K] -> out[I, J]")
     @hl.generator(name="squared_distances")
     class squared_distances:

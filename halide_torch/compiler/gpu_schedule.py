@@ -1,6 +1,8 @@
 """The automatic CUDA schedule: a thread for each point, in a grid of one dimension."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ from .placement import Placement
 from .stages import Stage
 
 _THREADS_PER_BLOCK = 128
-_PARTIAL_SUMS_PER_ROW, _PARTIAL_SUMS_IF_ONE_ROW = 32, 4096
+_WARP, _MOST_PARTS = 32, 256
 
 
 def schedule_for_gpu(placement: Placement) -> None:
@@ -28,8 +30,9 @@ def schedule_for_gpu(placement: Placement) -> None:
             if stage in in_parts:
                 with contextlib.suppress(hl.HalideError):  # Not associative: it stays whole.
                     _sum_in_parts(stage)
-            elif len(stage.summed) < len(stage.reduced) and stage.adds_in_place:
-                _scatter(stage)
+            elif stage.moving and stage.adds_in_place:
+                indices = all(rvar.name() in stage.place for rvar in stage.moving)
+                (_sum_by_index if indices and stage.summed and stage.pure else _scatter)(stage)
                 continue
             _map(stage.handle, stage.variables)
 
@@ -47,17 +50,30 @@ def _scatter(stage: Stage) -> None:
     # Halide rewrites adding a negated term as a subtraction, and then cannot prove it a sum.
     handle = stage.handle.atomic(override_associativity_test=True)
     block, thread = hl.RVar(), hl.RVar()
-    handle.reorder(*stage.variables, *stage.rvars)
-    handle.split(fuse(handle, stage.rvars, hl.RVar()), block, thread, _THREADS_PER_BLOCK, GUARD)
+    rvars = [*stage.moving, *stage.summed]  # So that a warp's threads add to different places.
+    handle.reorder(*stage.variables, *rvars)
+    handle.split(fuse(handle, rvars, hl.RVar()), block, thread, _THREADS_PER_BLOCK, GUARD)
     handle.gpu_blocks(block).gpu_threads(thread)
+
+
+def _sum_by_index(stage: Stage) -> None:
+    """An RVar that is a whole index by itself writes no point twice, so it needs no atomics."""
+    handle, turn, thread = stage.handle, hl.RVar(), hl.RVar()
+    handle.reorder(*stage.summed, *stage.moving, *stage.variables)
+    handle.split(fuse(handle, stage.moving, hl.RVar()), turn, thread, _THREADS_PER_BLOCK, GUARD)
+    handle.reorder(turn, thread).gpu_threads(thread)
+    handle.gpu_blocks(fuse_points(handle, stage.variables, hl.Var()))
 
 
 def _sum_in_parts(stage: Stage) -> None:
     """Neighbouring threads sum neighbouring elements; no atomics, so the order is fixed."""
-    lane_r, lane, row = hl.RVar(), hl.Var(), hl.Var()
-    inner, *others = stage.summed
-    lanes = _PARTIAL_SUMS_PER_ROW if others else _PARTIAL_SUMS_IF_ONE_ROW
-    kept = [(lane_r, lane), *((rvar, row) for rvar in others[-1:])]
-    partial = stage.handle.split(inner, hl.RVar(), lane_r, lanes, GUARD).rfactor(kept)
-    _map(partial.compute_root(), partial.args())
-    _map(partial.update(), [*(variable for _, variable in kept), *stage.variables])
+    handle, (inner, *others) = stage.handle, stage.summed
+    rest, lane_r, part_r, lane, part = hl.RVar(), hl.RVar(), hl.RVar(), hl.Var(), hl.Var()
+    extents = [rvar.extent() for rvar in others] or [(inner.extent() + _WARP - 1) // _WARP]
+    parts = hl.clamp(functools.reduce(operator.mul, extents), 1, _MOST_PARTS)
+    handle.split(inner, rest, lane_r, _WARP, GUARD)
+    handle.split(fuse(handle, others or [rest], hl.RVar()), hl.RVar(), part_r, parts, GUARD)
+    for kept in ([(lane_r, lane), (part_r, part)], [(lane_r, lane)]):
+        partial = handle.rfactor(kept)
+        _map(partial.compute_root(), partial.args())
+        _map(partial.update(), [*(variable for _, variable in kept), *stage.variables])
