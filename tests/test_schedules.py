@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import halide_torch as ht
 
+from .simulator import control
 from .zoo import each_case, hl, n, over, results, unary, x, y
 
 pytestmark = pytest.mark.compiler
@@ -149,15 +150,27 @@ def test_a_pointwise_operator_may_widen_its_vectors(dtype, device):
         assert_close(op(view(a.to(device))).cpu(), expected)
 
 
+def total(a, out):
+    r = hl.RDom([(0, a.dim(index).extent()) for index in range(a.dimensions())])
+    out[()] = hl.sum(a[tuple(r[index] for index in range(a.dimensions()))])
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 3, 33), (7, 41, 5), (1, 1, 8300)], ids=str)
 def test_a_sum_in_parts(shape, device):
-    def total(a, out):
-        r = hl.RDom([(0, a.dim(index).extent()) for index in range(a.dimensions())])
-        out[()] = hl.sum(a[tuple(r[index] for index in range(a.dimensions()))])
-
     a = torch.randint(-9, 10, shape).float()
     for signature, terms in (("a[N, H, W] -> out[]", a), ("a[N] -> out[]", a.flatten())):
         assert unary(total, signature, backward=False)(terms.to(device)).item() == a.sum().item()
+
+
+@pytest.mark.cuda
+@pytest.mark.simulator
+@pytest.mark.parametrize("shape", [(2, 128, 64), (16384,)], ids=str)
+def test_a_sum_in_parts_has_many_threads(shape):
+    op = unary(total, f"a[{', '.join('NHW'[: len(shape)])}] -> out[]", backward=False)
+    a = torch.ones(shape, device="cuda")
+    with control.record() as recording:
+        assert op(a).item() == a.numel()
+    assert max(launch.grid[0] * launch.block[0] for launch in recording.launches) == 4096
 
 
 def test_a_scatter_of_negated_terms(device):
@@ -168,6 +181,28 @@ def test_a_scatter_of_negated_terms(device):
 
     op = unary(debts, "a[N] -> out[2]", backward=False)
     assert op(torch.arange(6.0).to(device)).tolist() == [-6, -9]
+
+
+def pair_counts(a, out):
+    r = hl.RDom([(0, a.dim(0).extent())] * 2)
+    r.where(r.x == r.y)
+    out[x] = hl.cast(a.type(), 0)
+    out[(r.x * 3 + r.y * 2) % 2] += a[r.x]
+
+
+@pytest.mark.cuda
+def test_a_scatters_threads_share_out_its_steps(monkeypatch):
+    monkeypatch.setattr("halide_torch.compiler.gpu_schedule._MOST_THREADS", 50)
+    op = unary(pair_counts, "a[N] -> out[2]", backward=False)
+    for size in (1, 7, 23, 71):
+        a = torch.arange(float(size))
+        assert op(a.cuda()).tolist() == [a[::2].sum(), a[1::2].sum()]
+
+
+@pytest.mark.hardware
+def test_a_scatter_of_more_than_2_to_the_32_steps():
+    op = unary(pair_counts, "a[N] -> out[2]", backward=False)
+    assert op(torch.ones(70_000, device="cuda")).tolist() == [35_000, 35_000]
 
 
 def test_a_gradient_that_sums_by_index(device):

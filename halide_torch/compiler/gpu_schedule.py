@@ -1,19 +1,19 @@
 """The automatic CUDA schedule: a thread for each point, in a grid of one dimension."""
 
 import contextlib
-import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import halide as hl
 
+from .halide_internals import rvar_extent
 from .loops import GUARD, fuse, fuse_points
 from .placement import Placement
 from .stages import Stage
 
 _THREADS_PER_BLOCK = 128
-_WARP, _MOST_PARTS = 32, 256
+_WARP, _ROWS_IF_FLAT = 32, 128
+_MOST_THREADS = 2**30  # A fused loop counts in 32 bits.
 
 
 def schedule_for_gpu(placement: Placement) -> None:
@@ -32,7 +32,10 @@ def schedule_for_gpu(placement: Placement) -> None:
                     _sum_in_parts(stage)
             elif stage.moving and stage.adds_in_place:
                 indices = all(rvar.name() in stage.place for rvar in stage.moving)
-                (_sum_by_index if indices and stage.summed and stage.pure else _scatter)(stage)
+                if indices and stage.summed and stage.pure:
+                    _sum_by_index(stage)
+                else:
+                    _scatter(stage)
                 continue
             _map(stage.handle, stage.variables)
 
@@ -51,7 +54,15 @@ def _scatter(stage: Stage) -> None:
     handle = stage.handle.atomic(override_associativity_test=True)
     block, thread = hl.RVar(), hl.RVar()
     rvars = [*stage.moving, *stage.summed]  # So that a warp's threads add to different places.
-    handle.reorder(*stage.variables, *rvars)
+    # Past the most threads, each takes several steps.
+    steps, threads = [hl.RVar() for _ in rvars], hl.i64(1)
+    for rvar, step in zip(rvars, steps, strict=True):
+        extent = hl.i64(hl.max(rvar_extent(stage.func, stage.update, rvar), 1))
+        per_thread = 1 + (extent - 1) // (_MOST_THREADS // threads)
+        threads *= 1 + (extent - 1) // per_thread
+        # Unless it is plainly positive, Halide checks it where the extent is not yet defined.
+        handle.split(rvar, rvar, step, hl.max(hl.i32(per_thread), 1), GUARD)
+    handle.reorder(*stage.variables, *steps, *rvars)
     handle.split(fuse(handle, rvars, hl.RVar()), block, thread, _THREADS_PER_BLOCK, GUARD)
     handle.gpu_blocks(block).gpu_threads(thread)
 
@@ -68,12 +79,12 @@ def _sum_by_index(stage: Stage) -> None:
 def _sum_in_parts(stage: Stage) -> None:
     """Neighbouring threads sum neighbouring elements; no atomics, so the order is fixed."""
     handle, (inner, *others) = stage.handle, stage.summed
-    rest, lane_r, part_r, lane, part = hl.RVar(), hl.RVar(), hl.RVar(), hl.Var(), hl.Var()
-    extents = [rvar.extent() for rvar in others] or [(inner.extent() + _WARP - 1) // _WARP]
-    parts = hl.clamp(functools.reduce(operator.mul, extents), 1, _MOST_PARTS)
+    rest, lane_r, lane, row = hl.RVar(), hl.RVar(), hl.Var(), hl.Var()
     handle.split(inner, rest, lane_r, _WARP, GUARD)
-    handle.split(fuse(handle, others or [rest], hl.RVar()), hl.RVar(), part_r, parts, GUARD)
-    for kept in ([(lane_r, lane), (part_r, part)], [(lane_r, lane)]):
+    row_r = others[0] if others else hl.RVar()
+    if not others:
+        handle.split(rest, rest, row_r, _ROWS_IF_FLAT, GUARD)
+    for kept in ([(lane_r, lane), (row_r, row)], [(lane_r, lane)]):
         partial = handle.rfactor(kept)
         _map(partial.compute_root(), partial.args())
         _map(partial.update(), [*(variable for _, variable in kept), *stage.variables])

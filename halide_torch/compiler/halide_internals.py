@@ -85,3 +85,8 @@ def load_autoscheduler(name: str) -> None:
     pattern = {"win32": "{}.dll"}.get(sys.platform, "lib{}.so")
     filename = pattern.format(f"autoschedule_{name.lower()}")
     hl.load_plugin(str(next(Path(hl.install_dir()).rglob(filename))))
+
+
+def rvar_extent(func: Any, update: Any, rvar: Any) -> Any:
+    """For that update's schedule. `Func.rvars` gives no bounds, so this is lowering's own name."""
+    return hl.Expr(hl.Var(f"{func.name()}.s{update + 1}.{rvar.name()}.loop_extent"))
