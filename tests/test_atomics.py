@@ -7,7 +7,7 @@ import torch
 
 import halide_torch as ht
 
-from .zoo import hl, over, x
+from .zoo import hl, over, unary, x
 
 pytestmark = pytest.mark.compiler
 
@@ -89,6 +89,17 @@ def test_the_ptx_never_loads_a_total_a_second_time(update, dtype, tmp_path):
 def test_a_loop_is_refused_on_the_cpu(update):
     with pytest.raises(RuntimeError, match=r"atomic_reduction.*loses updates.*rfactor"):
         atomic_reduction(update)(torch.ones(4))
+
+
+def test_atomic_may_vectorize_a_reduction_on_the_cpu():
+    def row_sums(a, out):
+        r = over(a)
+        out[x] = hl.cast(a.type(), 0)
+        out[x] += a[r, x]
+        out.update().atomic().vectorize(r, 8, hl.TailStrategy.GuardWithIf).parallel(x)
+
+    op = unary(row_sums, "a[H, W] -> out[H]", backward=False, schedule="manual")
+    assert op(torch.ones(5, 37)).tolist() == [37] * 5
 
 
 def test_adding_integers_works_on_the_cpu():

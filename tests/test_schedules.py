@@ -1,5 +1,7 @@
 """Hand-written schedules, named autoschedulers, and CUDA pipelines that must be refused."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -150,6 +152,16 @@ def test_a_pointwise_operator_may_widen_its_vectors(dtype, device):
         assert_close(op(view(a.to(device))).cpu(), expected)
 
 
+@contextlib.contextmanager
+def deterministic():
+    """A kernel with atomics raises."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def total(a, out):
     r = hl.RDom([(0, a.dim(index).extent()) for index in range(a.dimensions())])
     out[()] = hl.sum(a[tuple(r[index] for index in range(a.dimensions()))])
@@ -175,12 +187,52 @@ def test_a_sum_in_parts_has_many_threads(shape):
 
 def test_a_scatter_of_negated_terms(device):
     def debts(a, out):
-        r = over(a)
+        r = hl.RDom([(0, a.dim(0).extent()), (0, a.dim(1).extent())])
         out[x] = hl.cast(a.type(), 0)
-        out[r % 2] += -a[r]
+        out[r.y % 2] += -a[r.x, r.y]
 
-    op = unary(debts, "a[N] -> out[2]", backward=False)
-    assert op(torch.arange(6.0).to(device)).tolist() == [-6, -9]
+    op = unary(debts, "a[H, W] -> out[2]", backward=False)
+    assert op(torch.arange(6.0).view(3, 2).to(device)).tolist() == [-10, -5]
+
+
+def test_a_scatter_into_narrow_integers(device):
+    def counts(a, out):
+        tally, r = hl.Func(), over(a)
+        tally[x] = hl.i16(0)
+        tally[r % 2] += hl.i16(a[r])
+        out[x] = hl.cast(a.type(), tally[x])
+
+    op = unary(counts, "a[N] -> out[2]", backward=False)
+    assert op(torch.arange(6.0).to(device)).tolist() == [6, 9]
+
+
+@pytest.mark.parametrize(
+    "index", [lambda r: r, lambda r: hl.clamp(r, 0, 2)], ids=["own", "clamped"]
+)
+def test_two_negative_extents_make_an_empty_domain(index, device):
+    def interior(a, out):
+        r = hl.RDom([(0, a.dim(0).extent() - 5), (0, a.dim(1).extent() - 5), (0, 2)])
+        out[x, y, n] = hl.cast(a.type(), 0)
+        out[index(r.x), r.y, n] += hl.BoundaryConditions.repeat_edge(a)[r.x, r.y, n]
+
+    op = unary(interior, "a[N, H, W] -> out[N, H, W]", backward=False)
+    assert not op(torch.ones(1, 3, 3, device=device)).any()
+    assert op(torch.ones(2, 7, 8, device=device)).sum().item() == 2 * 2 * 3 * 2
+
+
+@pytest.mark.parametrize("bins", [1, 2])
+def test_a_condition_that_reads_the_total_keeps_its_order(bins, device):
+    def capped(a, out):
+        r, total = hl.RDom([(0, a.dim(0).extent())]), hl.Func()
+        place = (r.x % 2,) if bins == 2 else ()
+        total[(x,) if place else ()] = hl.cast(a.type(), 0)
+        r.where(total[place] < 10)
+        total[place] += a[r.x]
+        out[x] = total[(x,) if place else ()]
+
+    op = unary(capped, "a[N] -> out[2]", backward=False)
+    with deterministic():
+        assert op(torch.ones(500, device=device)).tolist() == [10, 10]
 
 
 def pair_counts(a, out):
@@ -197,6 +249,8 @@ def test_a_scatters_threads_share_out_its_steps(monkeypatch):
     for size in (1, 7, 23, 71):
         a = torch.arange(float(size))
         assert op(a.cuda()).tolist() == [a[::2].sum(), a[1::2].sum()]
+    with deterministic(), pytest.raises(RuntimeError, match="atomics"):
+        op(a.cuda())
 
 
 @pytest.mark.hardware
@@ -238,11 +292,8 @@ def test_a_scatter_that_is_no_plain_sum_keeps_its_order(step, device):
     for index, value in enumerate(a):
         expected[index % 2] = step(expected[index % 2], value)
     op = unary(running, "a[N] -> out[2]", backward=False)
-    torch.use_deterministic_algorithms(True)  # A kernel with atomics would raise.
-    try:
+    with deterministic():
         assert_close(op(a.to(device)).cpu(), expected)
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.cuda

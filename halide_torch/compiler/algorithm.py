@@ -14,7 +14,7 @@ from . import dtypes, halide_internals
 from .corrections import corrected_derivatives
 from .declaration import Declaration, backward_members
 from .errors import BuildError, Refusal
-from .stages import stages_of
+from .stages import conditions_noted, stages_of
 from .tuple_updates import simultaneous_tuple_updates
 
 _INT32_MAX = 2**31 - 1
@@ -87,6 +87,7 @@ def build_algorithm(
     derived = len(path) > written_order
     with contextlib.ExitStack() as adjustments:
         adjustments.enter_context(simultaneous_tuple_updates())
+        adjustments.enter_context(conditions_noted())
         if derived or not keep_schedule:
             adjustments.enter_context(halide_internals.scheduling_ignored())
         if derived:

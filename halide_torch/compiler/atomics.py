@@ -20,11 +20,9 @@ _LOOP = re.compile(
     r"(?P<found>%\w+), (?P<address>\[[^\]]+\]), (?P<compared>%\w+), (?P<new>%\w+);",
     re.DOTALL,
 )
+# Only these let two threads update one point. Unlike a Var's, an RVar's name has a $.
+_PARALLEL_RVAR = re.compile(r"^\s*parallel \(\S*\.s\d+\.\S*\$", re.MULTILINE)
 _WAY_OUT = "Sum in parts with rfactor instead, or leave the stage serial."
-
-
-def uses_atomics(statement: str) -> bool:
-    return bool(re.search(r"^\s*atomic\b", statement, re.MULTILINE))
 
 
 def refuse_cpu_loops(module: Any, folder: Path) -> None:
@@ -33,9 +31,12 @@ def refuse_cpu_loops(module: Any, folder: Path) -> None:
         return (folder / "lowered").read_text()
 
     kinds = hl.OutputFileType
-    if uses_atomics(text(kinds.conceptual_stmt)) and "cmpxchg" in text(kinds.llvm_assembly):
+    if _PARALLEL_RVAR.search(text(kinds.conceptual_stmt)) and "cmpxchg" in text(
+        kinds.llvm_assembly
+    ):
         raise Refusal(
-            "on the CPU, Halide's atomic() loses updates unless it adds integers. " + _WAY_OUT
+            "on the CPU, a parallel RVar under atomic() loses updates unless it adds integers. "
+            + _WAY_OUT
         )
 
 

@@ -8,7 +8,7 @@ import halide as hl
 
 from .._spec import KernelTraits
 from .algorithm import Algorithm
-from .atomics import mend_cuda_loops, uses_atomics
+from .atomics import mend_cuda_loops
 from .errors import Refusal
 
 _KERNEL_TEXT = re.compile("cuda_buf|cuda_gpu_source_kernels")  # Halide's own Buffers, for the PTX.
@@ -57,6 +57,6 @@ def lower_for_cuda(
             "NotImplemented from schedule() when self.target().has_gpu_feature(). The CPU "
             "operator still works."
         )
-    if atomic := uses_atomics(statement):
+    if atomic := bool(re.search(r"^\s*atomic\b", statement, re.MULTILINE)):
         mend_cuda_loops(module)
     return module, traits._replace(unit_stride=vectorized, aligned=vectorized, atomic=atomic)

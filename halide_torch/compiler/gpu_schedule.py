@@ -13,7 +13,7 @@ from .stages import Stage
 
 _THREADS_PER_BLOCK = 128
 _WARP, _ROWS_IF_FLAT = 32, 128
-_MOST_THREADS = 2**30  # A fused loop counts in 32 bits.
+_MOST_THREADS = 2**30
 
 
 def schedule_for_gpu(placement: Placement) -> None:
@@ -34,9 +34,10 @@ def schedule_for_gpu(placement: Placement) -> None:
                 indices = all(rvar.name() in stage.place for rvar in stage.moving)
                 if indices and stage.summed and stage.pure:
                     _sum_by_index(stage)
-                else:
+                    continue
+                if func.types()[0].bits() >= 32:  # Halide has no narrower atomics.
                     _scatter(stage)
-                continue
+                    continue
             _map(stage.handle, stage.variables)
 
 
@@ -49,29 +50,33 @@ def _map(handle: Any, variables: Sequence[Any]) -> None:
     handle.gpu_tile(index, hl.Var(), hl.Var(), _THREADS_PER_BLOCK, GUARD)
 
 
-def _scatter(stage: Stage) -> None:
-    # Halide rewrites adding a negated term as a subtraction, and then cannot prove it a sum.
-    handle = stage.handle.atomic(override_associativity_test=True)
-    block, thread = hl.RVar(), hl.RVar()
-    rvars = [*stage.moving, *stage.summed]  # So that a warp's threads add to different places.
-    # Past the most threads, each takes several steps.
-    steps, threads = [hl.RVar() for _ in rvars], hl.i64(1)
-    for rvar, step in zip(rvars, steps, strict=True):
+def _fuse_rvars(stage: Stage, handle: Any, rvars: Sequence[Any]) -> Any:
+    """A plain fuse would overflow 32 bits, and make one loop with work out of two empty ones."""
+    threads = hl.i64(1)
+    for rvar in rvars:
         extent = hl.i64(hl.max(rvar_extent(stage.func, stage.update, rvar), 1))
-        per_thread = 1 + (extent - 1) // (_MOST_THREADS // threads)
-        threads *= 1 + (extent - 1) // per_thread
+        steps = 1 + (extent - 1) // (_MOST_THREADS // threads)
+        threads *= 1 + (extent - 1) // steps
         # Unless it is plainly positive, Halide checks it where the extent is not yet defined.
-        handle.split(rvar, rvar, step, hl.max(hl.i32(per_thread), 1), GUARD)
-    handle.reorder(*stage.variables, *steps, *rvars)
-    handle.split(fuse(handle, rvars, hl.RVar()), block, thread, _THREADS_PER_BLOCK, GUARD)
-    handle.gpu_blocks(block).gpu_threads(thread)
+        handle.split(rvar, rvar, hl.RVar(), hl.max(hl.i32(steps), 1), GUARD)
+    return fuse(handle, rvars, hl.RVar())
+
+
+def _scatter(stage: Stage) -> None:
+    # Halide rewrites adding a negated term as a subtraction, and then cannot prove it a sum. So
+    # the RVars cannot be reordered either, but they can be fused in any order.
+    handle = stage.handle.atomic(override_associativity_test=True)
+    handle.reorder(*stage.variables, *stage.rvars)
+    # With the moving ones first, a warp's threads add to different places.
+    index = _fuse_rvars(stage, handle, [*stage.moving, *stage.summed])
+    handle.gpu_tile(index, hl.RVar(), hl.RVar(), _THREADS_PER_BLOCK, GUARD)
 
 
 def _sum_by_index(stage: Stage) -> None:
     """An RVar that is a whole index by itself writes no point twice, so it needs no atomics."""
     handle, turn, thread = stage.handle, hl.RVar(), hl.RVar()
     handle.reorder(*stage.summed, *stage.moving, *stage.variables)
-    handle.split(fuse(handle, stage.moving, hl.RVar()), turn, thread, _THREADS_PER_BLOCK, GUARD)
+    handle.split(_fuse_rvars(stage, handle, stage.moving), turn, thread, _THREADS_PER_BLOCK, GUARD)
     handle.reorder(turn, thread).gpu_threads(thread)
     handle.gpu_blocks(fuse_points(handle, stage.variables, hl.Var()))
 

@@ -1,14 +1,30 @@
 """Reads the structure of a pipeline. The binding exposes expressions only as text."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest import mock
 
 import halide as hl
 
 _NAME = r"[\w$.]+"
+_read_by_conditions: set[str] = set()  # A Func's name is unique within a process.
+
+
+@contextlib.contextmanager
+def conditions_noted() -> Iterator[None]:
+    """The binding cannot give back what `RDom.where` was told."""
+    where = hl.RDom.where
+
+    def noting(domain: Any, condition: Any) -> None:
+        where(domain, condition)
+        _read_by_conditions.update(re.findall(rf"({_NAME})\(", repr(condition)))
+
+    with mock.patch.object(hl.RDom, "where", noting):
+        yield
 
 
 @dataclass(frozen=True)
@@ -91,7 +107,7 @@ class Stage:
     def accumulates(self) -> bool:
         """Whether it reads the Func only where it writes."""
         own = [call.arguments for call in self.calls if call.callee == self.func.name()]
-        return own == [self.place]
+        return own == [self.place] and self.func.name() not in _read_by_conditions
 
     @property
     def adds_in_place(self) -> bool:
@@ -139,7 +155,7 @@ def _read(func: Any, update: int | None, func_names: Collection[str]) -> Stage:
     if update is None:
         place, values, reduced = args, func.values(), ()
     else:
-        place = tuple(map(_text, func.update_args(update)))
+        place = tuple(_as_argument(_text(index)) for index in func.update_args(update))
         values = func.update_values(update)
         reduced = tuple(rvar.name() for rvar in func.rvars(update))
     pure = tuple(arg for arg, index in zip(args, place, strict=True) if arg == index)
@@ -183,6 +199,12 @@ def _is_irregular(index: str, irregular_lets: Collection[str]) -> bool:
 
 def _text(expression: Any) -> str:
     return repr(expression).partition(": ")[2].removesuffix(">")
+
+
+def _as_argument(text: str) -> str:
+    """As Halide prints it in a call, which is without its outer parentheses."""
+    inside = next(_split(text, 1, ", "), "") if text.startswith("(") else ""
+    return inside if text == f"({inside})" and not inside.startswith("let ") else text
 
 
 def _split(text: str, start: int, separator: str) -> Iterator[str]:
