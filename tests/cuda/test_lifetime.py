@@ -1,6 +1,7 @@
 """Importing does not start CUDA, first use is safe from many threads, and exit is quiet."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -48,6 +49,9 @@ def exit_with_work_queued() -> None:
         with torch.cuda.stream(torch.cuda.Stream(index)):
             for case in (MULADD, *IMAGING):
                 case.run(case.inputs(f"cuda:{index}"))
+    # Torch's autograd thread takes the GIL to let go of the last graph, and aborts if Python is
+    # finalizing by then, with or without our operators.
+    time.sleep(0.5)
 
 
 def test_exit_is_clean() -> None:
