@@ -14,6 +14,8 @@ from torch.testing import assert_close
 import halide_torch as ht
 from benchmarks import imaging_references as references
 
+from .modes import deterministic
+
 FLOATS = [torch.float32, torch.float64]
 # Relative to the largest expected value. SSIM's variances are differences of nearby numbers.
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-11}
@@ -322,11 +324,8 @@ def test_cpu_results_do_not_depend_on_the_threads(operator):
 def test_deterministic_mode_is_accepted(operator, device):
     inputs = operator.small_inputs(device)
     expected = value_and_gradients(operator, inputs)
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic():
         actual = value_and_gradients(operator, inputs)
-    finally:
-        torch.use_deterministic_algorithms(False)
     assert_all_close(actual, expected, 0)
 
 

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import halide_torch as ht
 
 from . import zoo
+from .modes import deterministic
 from .processes import run
 from .zoo import as_leaves, each_case, hl, over, results, unary, x, y
 
@@ -287,12 +288,8 @@ def test_a_pointwise_mask_of_a_declared_type(device):
 @pytest.mark.cuda
 def test_atomics_honour_deterministic_mode():
     arguments = zoo.CASES["scatter"].make(dtype=torch.float32, device="cuda")
-    torch.use_deterministic_algorithms(True)
-    try:
-        with pytest.raises(RuntimeError, match=r"histogram: .*deterministic"):
-            zoo.histogram(*arguments)
-    finally:
-        torch.use_deterministic_algorithms(False)
+    with deterministic(), pytest.raises(RuntimeError, match=r"histogram: .*deterministic"):
+        zoo.histogram(*arguments)
 
 
 def test_check_passes_a_right_operator(capsys):

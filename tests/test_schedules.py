@@ -1,7 +1,5 @@
 """Hand-written schedules, named autoschedulers, and CUDA pipelines that must be refused."""
 
-import contextlib
-
 import numpy as np
 import pytest
 import torch
@@ -9,6 +7,7 @@ from torch.testing import assert_close
 
 import halide_torch as ht
 
+from .modes import deterministic
 from .simulator import control
 from .zoo import each_case, hl, n, over, results, unary, x, y
 
@@ -150,16 +149,6 @@ def test_a_pointwise_operator_may_widen_its_vectors(dtype, device):
     for view in (lambda t: t, lambda t: t[:, 1:], lambda t: t[:, :7]):
         expected = view(a.double().sqrt() + (a * 4).long() % 3).to(dtype)
         assert_close(op(view(a.to(device))).cpu(), expected)
-
-
-@contextlib.contextmanager
-def deterministic():
-    """A kernel with atomics raises."""
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 def total(a, out):

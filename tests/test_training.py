@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import halide_torch as ht
 
+from .modes import deterministic
 from .operations import EVERY_ROUTE, FUNCTIONS, OPS, each, gradients
 from .processes import run
 
@@ -92,11 +93,8 @@ def test_inference_mode(operation, device):
 @each(EVERY_ROUTE)
 def test_deterministic_mode(operation, device):
     operands = operation.operands(37, device=device)
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic():
         assert_close(gradients(operation.ours, operands), gradients(operation.eager, operands))
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._spec import DerivativePath, KernelId, OperatorSpec, bits_of, mask_of, masked
 from .kernels import Kernel, KernelSource, cpu_variant
 from .launch import check_storage, launch
+from .layout import span
 from .plans import Plan, layouts_of
 from .validation import Results, describe_results, dtype_name, empty_outputs
 
@@ -73,7 +74,7 @@ class Executor:
         if layouts and kernels and Plan.suits(spec, kernels, dtype, tensors, outputs):
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            self._plans[path, layouts] = Plan(spec.name, kernels, tensors, outputs)
+            self._plans[path, layouts] = Plan(spec, kernels, tensors, outputs)
         return outputs
 
     def run_into(
@@ -87,7 +88,7 @@ class Executor:
         """Returns the kernels that ran."""
         spec = self.derivative(path)
         for argument, tensor in zip(spec.tensors, tensors, strict=True):
-            check_storage(spec.name, argument.name, tensor)
+            check_storage(spec.name, argument.name, tensor, span(tensor))
         _check_scalars(spec, scalars)
         if not any(output.numel() for output in outputs):
             return []

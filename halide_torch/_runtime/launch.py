@@ -17,9 +17,10 @@ _MOST_ELEMENTS = 2**31 - 1
 VECTOR_BYTES = 16
 
 
-def check_storage(operator: str, name: str, tensor: Tensor) -> None:
-    needed = (tensor.storage_offset() + span(tensor)) * tensor.element_size()
-    if tensor.numel() and needed > (held := tensor.untyped_storage().nbytes()):
+def check_storage(operator: str, name: str, tensor: Tensor, elements: int) -> None:
+    """`elements` is the tensor's span."""
+    needed = (tensor.storage_offset() + elements) * tensor.element_size()
+    if elements and needed > (held := tensor.untyped_storage().nbytes()):
         raise RuntimeError(
             f"{operator}: expected {needed} bytes of storage for '{name}', but it has {held}; "
             "was it resized or freed?"

@@ -10,7 +10,7 @@ from . import torch_internals as internals
 from .batching import with_leading_batch
 from .definition import OpDefinition, schema_arguments
 from .launch import check_storage
-from .layout import is_dense, may_overlap_partly, repeats_elements
+from .layout import is_dense, may_overlap_partly, repeats_elements, span
 from .registration import Registration
 from .validation import Results, check_layout, describe_results
 
@@ -53,7 +53,7 @@ def define_out_variant(operator: Registration) -> internals.Op:
     def real(*arguments: Any) -> None:
         (tensors, scalars), out = operator.split(arguments[:-1]), arguments[-1]
         results = validate(tensors, out)
-        check_storage(spec.name, "out", out)
+        check_storage(spec.name, "out", out, span(out))
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError(f"{spec.name}: 'out' is an inference tensor, outside inference mode")
         tangled = False

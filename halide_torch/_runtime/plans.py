@@ -10,7 +10,14 @@ from torch import Tensor
 
 from .._spec import OperatorSpec
 from .kernels import Kernel
-from .launch import VECTOR_BYTES, kernel_strides, prefer_huge_pages, raise_failure, takes_as_is
+from .launch import (
+    VECTOR_BYTES,
+    check_storage,
+    kernel_strides,
+    prefer_huge_pages,
+    raise_failure,
+    takes_as_is,
+)
 from .layout import span
 from .validation import dtype_of
 
@@ -30,15 +37,16 @@ class Plan:
 
     def __init__(
         self,
-        name: str,
+        spec: OperatorSpec,
         kernels: Sequence[Kernel],
         tensors: Sequence[Tensor],
         outputs: Sequence[Tensor],
     ) -> None:
-        self._name, self._kernels, self._device = name, kernels, outputs[0].device
+        self._name, self._kernels, self._device = spec.name, kernels, outputs[0].device
         self._index = self._device.index if self._device.type == "cuda" else -1
         self._alignment = VECTOR_BYTES if any(k.traits.aligned for k in kernels) else 1
-        self._inputs = [(tuple(t.shape), kernel_strides(t), span(t)) for t in tensors]
+        pairs = zip(spec.tensors, tensors, strict=True)
+        self._inputs = [(a.name, tuple(t.shape), kernel_strides(t), span(t)) for a, t in pairs]
         self._outputs = [(tuple(t.shape), kernel_strides(t), t.dtype) for t in outputs]
 
     @staticmethod
@@ -61,11 +69,11 @@ class Plan:
         )
 
     def run(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> list[Tensor] | None:
-        """None if a tensor is misaligned or has lost its storage."""
+        """None if a tensor is misaligned."""
         read = []
-        for tensor, (shape, strides, elements) in zip(tensors, self._inputs, strict=True):
-            needed = (tensor.storage_offset() + elements) * tensor.element_size()
-            if needed > tensor.untyped_storage().nbytes() or tensor.data_ptr() % self._alignment:
+        for tensor, (name, shape, strides, elements) in zip(tensors, self._inputs, strict=True):
+            check_storage(self._name, name, tensor, elements)
+            if tensor.data_ptr() % self._alignment:
                 return None
             read.append((tensor.data_ptr(), shape, strides))
         outputs, written = [], []

@@ -184,9 +184,7 @@ class _Scheduler:
         pure = [variable for variable in variables if variable.name() in stage.pure]
         if not (stage.accumulates and stage.summed and pure and pure[0] is variables[0]):
             return None
-        # An RVar that is a whole index by itself writes no point twice, so it may be reordered.
-        indices = [rvar for rvar in stage.moving if rvar.name() in stage.place]
-        return self._sharing_loads(stage, pure + indices)
+        return self._sharing_loads(stage, pure + stage.indices)  # Those may be reordered.
 
     def _sum_in_blocks(self, stage: Stage, variables: Sequence[Any], along: Any) -> None:
         """A block of rows is fetched once, and then serves each value of `along` from the cache."""

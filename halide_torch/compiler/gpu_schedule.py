@@ -31,8 +31,7 @@ def schedule_for_gpu(placement: Placement) -> None:
                 with contextlib.suppress(hl.HalideError):  # Not associative: it stays whole.
                     _sum_in_parts(stage)
             elif stage.moving and stage.adds_in_place:
-                indices = all(rvar.name() in stage.place for rvar in stage.moving)
-                if indices and stage.summed and stage.pure:
+                if len(stage.indices) == len(stage.moving) and stage.summed and stage.pure:
                     _sum_by_index(stage)
                     continue
                 if func.types()[0].bits() >= 32:  # Halide has no narrower atomics.
@@ -73,7 +72,7 @@ def _scatter(stage: Stage) -> None:
 
 
 def _sum_by_index(stage: Stage) -> None:
-    """An RVar that is a whole index by itself writes no point twice, so it needs no atomics."""
+    """Each thread has points of its own, so it needs no atomics."""
     handle, turn, thread = stage.handle, hl.RVar(), hl.RVar()
     handle.reorder(*stage.summed, *stage.moving, *stage.variables)
     handle.split(_fuse_rvars(stage, handle, stage.moving), turn, thread, _THREADS_PER_BLOCK, GUARD)

@@ -88,6 +88,11 @@ class Stage:
         return [rvar for rvar in self.rvars if rvar.name() not in summed]
 
     @property
+    def indices(self) -> list[Any]:
+        """The RVars that are a whole index by themselves, and so write no point twice."""
+        return [rvar for rvar in self.moving if rvar.name() in self.place]
+
+    @property
     def has_few_points(self) -> bool:
         """A guess, for a sum over more dimensions than it has free ones."""
         return len(self.summed) > len(self.pure) and (self.gathers or len(self.summed) > 1)
