@@ -20,7 +20,7 @@ find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 # The generators decide which libraries there are, so they run while configuring.
-file(GLOB_RECURSE generator_sources CONFIGURE_DEPENDS generators/*.py halide_torch/compiler/*.py)
+file(GLOB_RECURSE generator_sources CONFIGURE_DEPENDS generators/*.py halide_torch/_compiler/*.py)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${generator_sources})
 execute_process(
   COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/build_ops.py" -o "${HALIDE_TORCH_OPS_DIR}"

@@ -24,8 +24,8 @@ def main() -> None:
     # An extension from an earlier build would load torch, and may be the very thing to mend.
     sys.modules["halide_torch._C"] = None  # type: ignore[assignment]
     sys.path.insert(0, str(PROJECT))
-    from halide_torch.compiler import extension
-    from halide_torch.compiler.errors import BuildError
+    from halide_torch._compiler.build import extension
+    from halide_torch._compiler.errors import BuildError
 
     output = options.output.resolve()
     if options.emit or not extension.is_current(PROJECT, output):

@@ -29,5 +29,5 @@ generators_are_due = subprocess.run(check, capture_output=True, check=False).ret
 setup(
     ext_modules=[Extension("halide_torch._C", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
-    setup_requires=["halide==21.*"] if generators_are_due else [],
+    setup_requires=["filelock>=3.12", "halide==21.*"] if generators_are_due else [],
 )

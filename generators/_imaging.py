@@ -5,7 +5,7 @@ from typing import Protocol
 
 import halide as hl
 
-from halide_torch.compiler.loops import GUARD, fuse, fuse_points
+from halide_torch._compiler.codegen.loops import GUARD, fuse, fuse_points
 
 x, y, c, n = hl.vars("x y c n")
 xo, yo, xi, yi = hl.vars("xo yo xi yi")

@@ -35,7 +35,7 @@ from generators._imaging import (
     y,
     yo,
 )
-from halide_torch.compiler.loops import GUARD
+from halide_torch._compiler.codegen.loops import GUARD
 
 i, j, k = hl.vars("i j k")
 gx, gy, gz = hl.vars("gx gy gz")

@@ -1,9 +1,9 @@
-"""a * b. Like every pointwise operator, it is scheduled by compiler/pointwise_schedule.py."""
+"""a * b. Like every pointwise operator, it is scheduled by codegen/pointwise.py."""
 
 import halide as hl
 
 import halide_torch as ht
-from halide_torch.compiler.declaration import Partials
+from halide_torch._compiler.frontend.declaration import Partials
 
 
 @ht.operator("a[...], b[...] -> out[...]", backward=Partials({"a": "b", "b": "a"}))

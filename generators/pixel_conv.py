@@ -25,7 +25,7 @@ from generators._imaging import (
     yo,
     zero_padded,
 )
-from halide_torch.compiler.loops import GUARD
+from halide_torch._compiler.codegen.loops import GUARD
 
 tap, group, member = hl.vars("tap group member")
 

@@ -38,7 +38,7 @@ from generators._imaging import (
     yo,
     zero_padded,
 )
-from halide_torch.compiler.loops import GUARD, fuse
+from halide_torch._compiler.codegen.loops import GUARD, fuse
 
 phase, plane, power, strip = hl.vars("phase plane power strip")
 

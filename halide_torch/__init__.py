@@ -5,11 +5,12 @@ import importlib.util as _importlib_util
 import sys as _sys
 import typing as _typing
 
+from ._compiler.errors import BuildError
 from ._decorator import operator
 from ._version import VERSION as __version__  # noqa: F401
 
 __all__ = ["AddFunction", "MulAddFunction", "add", "check", "imaging", "mul", "muladd", "nn"]
-__all__ += ["operator"]
+__all__ += ["BuildError", "operator"]
 
 _NOT_BUILT = (
     f"halide_torch was imported from {__path__[0]}, which holds no compiled extension. In a "

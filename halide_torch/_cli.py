@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 
 from . import add
+from ._compiler.build.cache import user_cache_folder
+from ._compiler.build.toolchain import find_compiler
+from ._compiler.errors import BuildError, require_halide
 from ._runtime.kernels import cpu_variant
-from ._spec import FORMAT_VERSION
+from ._spec.operators import FORMAT_VERSION
 from ._version import VERSION
-from .compiler.cache import user_cache_folder
-from .compiler.errors import BuildError, require_halide
-from .compiler.toolchain import find_compiler
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return
     try:
         require_halide()
-        from .compiler.wheel import build_wheel
+        from ._compiler.build.wheel import build_wheel
 
         name = options.name or options.file.stem
         print(build_wheel(options.file, name, options.version, options.output))

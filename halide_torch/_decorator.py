@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
-from ._signature import Signature
-from .compiler.errors import require_halide
+from ._compiler.errors import require_halide
+from ._spec.signature import Signature
 
 if TYPE_CHECKING:
     from ._runtime.operator import Operator
@@ -41,7 +41,7 @@ def operator(
             raise TypeError(f"ht.operator: {name} must be a list, got {value!r}")
     parsed = Signature(signature)
     require_halide()
-    from .compiler.declaration import declare
+    from ._compiler.frontend.declaration import declare
 
     def decorate(generator: type) -> Any:
         declaration = declare(generator, parsed, backward, schedule, dtypes, sources, libraries)

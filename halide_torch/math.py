@@ -1,9 +1,9 @@
 """Functions on Halide expressions whose values and gradients match torch's."""
 
-from .compiler.errors import require_halide as _require_halide
+from ._compiler.errors import require_halide as _require_halide
 
 _require_halide()
 
-from .compiler.math import abs, amax, constant, exp, log, maximum, minimum, relu, sigmoid  # noqa: E402
+from ._compiler.frontend.math import abs, amax, constant, exp, log, maximum, minimum, relu, sigmoid  # noqa: E402
 
 __all__ = ["abs", "amax", "constant", "exp", "log", "maximum", "minimum", "relu", "sigmoid"]

@@ -33,9 +33,9 @@ def dynamic_symbols(binary, which):
 def first_use_library():
     import halide as hl
 
-    from halide_torch._spec import KernelId
-    from halide_torch.compiler.first_use import build_shared_library
-    from halide_torch.compiler.verification import Example
+    from halide_torch._compiler.build.first_use import build_shared_library
+    from halide_torch._compiler.build.kernels import KernelRequest
+    from halide_torch._spec.operators import KernelId
 
     @ht.operator("x[...] -> out[...]")
     @hl.generator(name="halve")
@@ -47,7 +47,7 @@ def first_use_library():
             self.out[hl._] = self.x[hl._] / 2
 
     kernel = KernelId("halve", (), "float32", "cuda")
-    return build_shared_library(halve._declaration, kernel, Example())
+    return build_shared_library(KernelRequest(halve._declaration, kernel), "float32")[0]
 
 
 @pytest.fixture(params=["extension", pytest.param("first use", marks=pytest.mark.compiler)])

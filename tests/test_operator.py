@@ -222,7 +222,7 @@ def test_a_gradient_never_comes_from_an_edited_generator(part):
     settings = dict.fromkeys(["factor", "extent", "limit", "table"], 2)
 
     def edited(a, out):
-        r = hl.RDom([(0, settings["extent"])])
+        r = hl.RDom([(0, 2 * settings["extent"])])
         r.where(r.x < settings["limit"])
         table = hl.Buffer(np.float32([settings["table"]])).copy()
         out[x] = hl.sum(a[x] * settings["factor"] * table[0 * x] * r.x)

@@ -27,10 +27,10 @@ def generate() -> tuple[list[Path], Path]:
     """Writes library.cpp, and returns the static libraries and the folder of Halide's headers."""
     # Only the compiler is needed, which spares loading torch.
     sys.modules["halide_torch._C"] = None  # type: ignore[assignment]
-    from halide_torch.compiler.ahead_of_time import build_library
-    from halide_torch.compiler.cache import Cache
-    from halide_torch.compiler.discovery import declarations_in
-    from halide_torch.compiler.linking import HALIDE_INCLUDE
+    from halide_torch._compiler.build.ahead_of_time import build_library
+    from halide_torch._compiler.build.cache import Cache
+    from halide_torch._compiler.build.linking import HALIDE_INCLUDE
+    from halide_torch._compiler.frontend.discovery import declarations_in
 
     declarations = declarations_in(importlib.import_module("tests.windows.operators"))
     cache = Cache(BUILD / "kernels")

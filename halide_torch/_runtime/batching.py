@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._spec import OperatorSpec
+from .._spec.operators import OperatorSpec
 from .validation import describe_results, dtype_of
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._signature import evaluate
+from .._spec.signature import evaluate
 from .operator import Operator
 from .validation import describe_results
 
@@ -89,30 +89,33 @@ class _Checker:
         torch.library.opcheck(self.op.op, self._arguments(self._leaves(self.tensors)))
 
     def gradcheck(self) -> None:
-        if not self.differentiable:
-            raise _Skip("not differentiable")
-        fixed = any(
-            a.floating and a.dtype not in (None, "float64")
-            for a in (*self.spec.tensors, *self.spec.outputs)
-        )
-        if fixed or "float64" not in self.spec.dtypes:
-            raise _Skip("it needs float64")
-        # On small inputs gradcheck can afford the whole Jacobian.
-        small = next(self._resized(_GRADCHECK_SIZES), self.tensors)
-        pairs = zip(small, self.spec.tensors, strict=True)
-        leaves = self._leaves([t.double() if a.floating else t for t, a in pairs])
-        large = sum(tensor.numel() for tensor in leaves) > 2000
-        torch.autograd.gradcheck(self.op, self._arguments(leaves), fast_mode=large, nondet_tol=1e-9)
+        if reason := self._why_no_gradcheck():
+            raise _Skip(reason)
+        self._gradcheck(next(self._resized(_GRADCHECK_SIZES), self.tensors))
 
     def odd_sizes(self) -> str:
-        tried = 0
-        for tensors in self._resized(_ODD_SIZES):
-            results = self._results(self.op, tensors)
-            _assert_close(results, self._results(self.expected or self.op, tensors))
-            tried += 1
-        if not tried:
+        """Against the reference; or else the unscheduled formula, and finite differences."""
+        calls = list(self._resized(_ODD_SIZES))
+        if not calls:
             raise _Skip("the operator takes none of them")
-        return f" ({tried} of {len(_ODD_SIZES)} taken)"
+        checks = []
+        if self.expected:
+            for tensors in calls:
+                _assert_close(
+                    self._results(self.op, tensors), self._results(self.expected, tensors)
+                )
+            checks.append("the reference")
+        if not self.expected and (plain := self.op._plain_values(calls, self.scalars)):
+            for tensors, values in zip(calls, plain, strict=True):
+                _assert_close(_as_tuple(self.op(*self._arguments(tensors))), values)
+            checks.append("the unscheduled formula")
+        if not (self.expected or self._why_no_gradcheck()):
+            for tensors in calls:
+                self._gradcheck(tensors, fast=True)
+            checks.append("finite differences")
+        if not checks:
+            raise _Skip("nothing to compare with; give a reference")
+        return f" ({len(calls)} of {len(_ODD_SIZES)} taken, against {' and '.join(checks)})"
 
     def layouts(self) -> None:
         def reversed_dims(tensor: Tensor) -> Tensor:
@@ -135,6 +138,27 @@ class _Checker:
         _assert_close(
             self._results(self.op, self.tensors), self._results(self.expected, self.tensors)
         )
+
+    def _why_no_gradcheck(self) -> str | None:
+        if not self.differentiable:
+            return "not differentiable"
+        arguments = (*self.spec.tensors, *self.spec.outputs)
+        fixed = any(a.floating and a.dtype not in (None, "float64") for a in arguments)
+        return "it needs float64" if fixed or "float64" not in self.spec.dtypes else None
+
+    def _gradcheck(self, tensors: Sequence[Tensor], fast: bool = False) -> None:
+        """On small inputs gradcheck can afford the whole Jacobian."""
+        random = torch.Generator().manual_seed(0)
+
+        def apart(tensor: Tensor) -> Tensor:
+            """Values that were drawn twice would tie, where finite differences mean nothing."""
+            return tensor.double() * (1 - torch.rand(tensor.shape, generator=random) / 100).to(
+                tensor.device
+            )
+
+        leaves = self._leaves([apart(t) if t.is_floating_point() else t for t in tensors])
+        fast = fast or sum(tensor.numel() for tensor in leaves) > 2000
+        torch.autograd.gradcheck(self.op, self._arguments(leaves), fast_mode=fast, nondet_tol=1e-9)
 
     def _arguments(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         return tuple(self.op._registration.join(tensors, self.scalars))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._spec import Argument, OperatorSpec
+from .._spec.operators import Argument, OperatorSpec
 from . import torch_internals as internals
 
 _libraries: list[torch.library.Library] = []  # A collected library undoes its registrations.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._spec import DerivativePath, bits_of, mask_of
+from .._spec.operators import DerivativePath, bits_of, mask_of
 from .validation import describe_results, dtype_of
 
 if TYPE_CHECKING:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from .._spec import DerivativePath, KernelId, OperatorSpec, bits_of, mask_of, masked
+from .._spec.operators import DerivativePath, KernelId, OperatorSpec, bits_of, mask_of, masked
+from .._spec.sizes import SizeClass, size_class
 from .kernels import Kernel, KernelSource, cpu_variant
 from .launch import check_storage, launch
 from .layout import span
@@ -36,7 +37,7 @@ class Executor:
         self.spec = spec
         self.source = source
         self.derivative = functools.cache(spec.derivative)
-        self._kernels: dict[KernelId, Kernel] = {}
+        self._kernels: dict[tuple[KernelId, SizeClass], Kernel] = {}
         self._plans: dict[Hashable, Plan] = {}
         self._watchers: dict[DerivativePath, Callable[[KernelId, Kernel], None]] = {}
 
@@ -115,8 +116,9 @@ class Executor:
         dtype = _kernel_dtype(self.derivative(path), results)
         target = "cuda" if results.device.type == "cuda" else cpu_variant()
         wanted = KernelId(self.spec.key, path, dtype_name(dtype), target)
-        if (kernel := self._kernels.get(wanted)) is None:
-            kernel = self._kernels[wanted] = self.source.find(wanted, results.sizes, scalars)
+        key = wanted, size_class(results.sizes)
+        if (kernel := self._kernels.get(key)) is None:
+            kernel = self._kernels[key] = self.source.find(wanted, results.sizes)
         if watcher := self._watchers.get(path):
             watcher(wanted, kernel)
         if kernel.traits.all_gradients:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._spec import FLOATING_DTYPES, DerivativePath, KernelId, bits_of
+from .._spec.operators import FLOATING_DTYPES, DerivativePath, KernelId, bits_of
 from . import autograd
 from . import torch_internals as internals
 from .definition import define_forward, packed
@@ -78,7 +78,7 @@ class FastPaths:
             return _never
 
         def adopt(wanted: KernelId, kernel: Kernel) -> None:
-            if not kernel.traits.all_gradients:
+            if not (kernel.traits.all_gradients or kernel.tables):
                 dtype = FLOATING_DTYPES.index(wanted.dtype)
                 fast.set_kernel(wanted.target == "cuda", dtype, kernel.native)
 

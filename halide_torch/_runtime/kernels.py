@@ -2,28 +2,29 @@
 
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
 
 from .. import _C
-from .._spec import KernelId, KernelTraits, Manifest
+from .._spec.operators import KernelId, KernelTraits, Manifest, Table
 
 
 class Kernel(NamedTuple):
     native: _C.Kernel
     traits: KernelTraits
     fallback: "Kernel | None" = None  # For sizes that an autoscheduled kernel rejects.
+    tables: tuple[Table, ...] = ()
 
 
 class KernelSource(Protocol):
     # Otherwise each derivative kernel writes one gradient, and takes one at each earlier step.
     fuses_gradients: bool
 
-    def find(self, wanted: KernelId, sizes: Mapping[str, int], scalars: Sequence[float]) -> Kernel:
-        """The sizes and scalars are those of the first call, as an example for the compiler."""
+    def find(self, wanted: KernelId, sizes: Mapping[str, int]) -> Kernel:
+        """The kernel serves every call whose sizes are in the class of these."""
 
 
 @functools.cache
@@ -43,11 +44,11 @@ class LoadedLibrary:
         self.manifest = Manifest.from_json(_C.read_manifest(table))
         natives = _C.load_kernels(table)
         self.kernels = {
-            kernel: Kernel(natives[index], traits)
+            kernel: Kernel(natives[index], traits, tables=self.manifest.tables.get(kernel, ()))
             for kernel, (index, traits) in self.manifest.kernels.items()
         }
 
-    def find(self, wanted: KernelId, sizes: Mapping[str, int], scalars: Sequence[float]) -> Kernel:
+    def find(self, wanted: KernelId, sizes: Mapping[str, int]) -> Kernel:
         if wanted in self.kernels:
             return self.kernels[wanted]
         if reason := self.manifest.refusals.get(wanted):

@@ -1,5 +1,6 @@
 """Hands tensors to a kernel, copying only those that it cannot take as they are."""
 
+import functools
 import itertools
 import warnings
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._spec import OperatorSpec
+from .._spec.operators import OperatorSpec, Table
 from .kernels import Kernel
 from .layout import broadcast_strides, span
 from .validation import dtype_of, is_number
@@ -43,7 +44,7 @@ def launch(
     if kernel.traits.atomic:
         _alert_nondeterministic(spec.name)
     dtypes = [dtype_of(argument, dtype) for argument in spec.tensors]
-    if spec.strided:
+    if spec.strided and not kernel.tables:
         failure = _launch_strided(kernel, dtypes, tensors, scalars, outputs, index)
     else:
         tensors = [t.to(device, d) for t, d in zip(tensors, dtypes, strict=True)]
@@ -119,6 +120,7 @@ def _launch_batches(
 ) -> "_C.Failure":
     batch = outputs[0].shape[: outputs[0].dim() - len(spec.outputs[0].dims or ())]
     names = [argument.name for argument in (*spec.tensors, *spec.outputs)]
+    tables = [_memory(spec.name, "a table", _on_device(table, index)) for table in kernel.tables]
     for place in itertools.product(*map(range, batch)):
         inputs = [_acceptable(tensor[place] if place else tensor, kernel) for tensor in tensors]
         targets = [output[place] if place else output for output in outputs]
@@ -129,12 +131,19 @@ def _launch_batches(
             for name, tensor in zip(names, (*inputs, *written), strict=True)
         ]
         read, rest = memory[: len(inputs)], memory[len(inputs) :]
-        if failure := kernel.native.launch([*read, *scalars, *rest], index):
+        if failure := kernel.native.launch([*read, *tables, *scalars, *rest], index):
             return failure
         for target, result in zip(targets, written, strict=True):
             if result is not target:
                 target.copy_(result)
     return None
+
+
+@functools.cache
+def _on_device(table: Table, index: int) -> Tensor:
+    """The copy waits for the stream, so any stream may read the result."""
+    elements = torch.frombuffer(bytearray(table.contents()), dtype=getattr(torch, table.dtype))
+    return elements.view(table.shape).to(f"cuda:{index}")
 
 
 def takes_as_is(kernel: Kernel, tensor: Tensor) -> bool:

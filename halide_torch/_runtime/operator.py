@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._spec import Argument
+from .._spec.operators import Argument
 from .function import function_base
 from .registration import Registration
 from .torch_internals import Op
@@ -49,6 +49,12 @@ class Operator:
     def __reduce__(self) -> str:
         """By name, as a function is pickled."""
         return self.__qualname__
+
+    def _plain_values(
+        self, calls: Sequence[Sequence[torch.Tensor]], scalars: Sequence[float]
+    ) -> list[list[torch.Tensor]] | None:
+        """Each call's outputs with no schedule at all, if the formula is at hand."""
+        return None
 
     def _resolve(self, *arguments: Any) -> tuple[Registration, Sequence[Any]]:
         return self._registration, self._bind(arguments, {})

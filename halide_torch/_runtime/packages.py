@@ -5,13 +5,13 @@ Every such wheel calls `load_package` by this name, so it must keep its place an
 
 import ctypes
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._spec import FORMAT_VERSION, KernelId
+from .._spec.operators import FORMAT_VERSION, KernelId
 from .._version import VERSION
 from .kernels import Kernel, open_library
 from .operator import Operator
@@ -35,7 +35,7 @@ class _PackageKernels:
             for operator, path, dtype, target in record["kernels"]
         }
 
-    def find(self, wanted: KernelId, sizes: Mapping[str, int], scalars: Sequence[float]) -> Kernel:
+    def find(self, wanted: KernelId, sizes: Mapping[str, int]) -> Kernel:
         library = self.portable
         if record := self._extern.get(wanted):
             self._check_torch(wanted.operator, record)
@@ -43,7 +43,7 @@ class _PackageKernels:
             for needed in record["needs"]:
                 ctypes.CDLL(str(Path(torch.__file__).parent.parent / needed))
             library = open_library(self._folder / record["file"])
-        return library.find(wanted, sizes, scalars)
+        return library.find(wanted, sizes)
 
     def _check_torch(self, operator: str, record: Mapping[str, Any]) -> None:
         built, running = record["torch"], str(torch.__version__).partition("+")[0]
@@ -58,10 +58,10 @@ class _PackageKernels:
 
 
 def load_package(name: str, file: str, format_version: int, built_with: str) -> dict[str, Operator]:
-    if format_version != FORMAT_VERSION:
+    if not 1 <= format_version <= FORMAT_VERSION:
         raise ImportError(
             f"{name} has format version {format_version}, from halide-torch {built_with}, but "
-            f"halide-torch {VERSION} reads version {FORMAT_VERSION}; upgrade halide-torch"
+            f"halide-torch {VERSION} reads up to version {FORMAT_VERSION}; upgrade halide-torch"
         )
     if name not in _loaded:
         kernels = _PackageKernels(Path(file).parent)

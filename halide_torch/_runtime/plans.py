@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from .._spec import OperatorSpec
+from .._spec.operators import OperatorSpec
 from .kernels import Kernel
 from .launch import (
     VECTOR_BYTES,
@@ -60,7 +60,7 @@ class Plan:
         """Whether the call was nothing but launches on its own tensors."""
         pairs = zip((*spec.tensors, *spec.outputs), (*tensors, *outputs), strict=True)
         return not any(
-            k.fallback or k.traits.atomic or k.traits.all_gradients for k in kernels
+            k.fallback or k.tables or k.traits.atomic or k.traits.all_gradients for k in kernels
         ) and all(
             tensor.numel()
             and (tensor.dtype, tensor.device) == (dtype_of(argument, dtype), outputs[0].device)

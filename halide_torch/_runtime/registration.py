@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._spec import OperatorSpec
+from .._spec.operators import OperatorSpec
 from . import autograd, sharding
 from . import torch_internals as internals
 from .batching import with_leading_batch

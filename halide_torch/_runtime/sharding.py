@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._spec import OperatorSpec
+from .._spec.operators import OperatorSpec
 from .import_hooks import when_imported
 from .torch_internals import Op
 

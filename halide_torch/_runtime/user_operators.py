@@ -2,21 +2,26 @@
 
 import collections
 import contextlib
-import functools
 import json
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from .._spec import KernelId
-from ..compiler import first_use
-from ..compiler.declaration import Declaration
-from ..compiler.description import describe_algorithm
-from ..compiler.errors import Refusal
-from ..compiler.isolation import run_isolated
-from ..compiler.verification import Example
+import torch
+from torch import Tensor
+
+from .._compiler.build import first_use
+from .._compiler.build.interpreter import plain_values
+from .._compiler.build.kernels import KernelRequest
+from .._compiler.errors import Refusal
+from .._compiler.frontend.declaration import Declaration
+from .._spec.operators import Argument, KernelId
+from .._spec.sizes import size_class
 from .kernels import Kernel, open_library
 from .operator import Operator
 from .registration import Registration
+from .validation import Results, describe_results, dtype_name, dtype_of
 
 _definitions: collections.Counter[str] = collections.Counter()
 
@@ -26,42 +31,66 @@ class _FirstUse:
 
     def __init__(self, declaration: Declaration) -> None:
         self._declaration = declaration
-        self._first: tuple[str, str] | None = None  # A dtype, and the algorithm for it.
+        self._first: tuple[str, str] | None = None  # A dtype, and the formula for it.
         self._refusals: dict[KernelId, str] = {}
 
-    def find(self, wanted: KernelId, sizes: Mapping[str, int], scalars: Sequence[float]) -> Kernel:
+    def find(self, wanted: KernelId, sizes: Mapping[str, int]) -> Kernel:
         if wanted in self._refusals:
             raise Refusal(self._refusals[wanted])
-        self._check_unchanged(wanted.dtype)
-        declaration, example = self._declaration, Example(sizes, tuple(scalars))
+        declaration = self._declaration
+        autoscheduled = not wanted.path and declaration.autoscheduler(wanted.target)
+        request = KernelRequest(
+            declaration, wanted, size_class=() if autoscheduled else size_class(sizes)
+        )
+        dtype = self._first[0] if self._first else wanted.dtype
         try:
-            library = first_use.build_shared_library(declaration, wanted, example)
+            library, formula = first_use.build_shared_library(request, dtype)
         except Refusal as refusal:
             self._refusals[wanted] = str(refusal)
             raise
+        # generate() runs anew for each kernel, and a gradient must be that of the forward pass.
+        self._first = self._first or (dtype, formula)
+        if self._first[0] == dtype and formula != self._first[1]:
+            raise RuntimeError(
+                f"{declaration.spec.name}: what generate() computes has changed since the "
+                "operator's first use; define the operator again"
+            )
         kernel = open_library(library).kernels[wanted]
-        if not wanted.path and declaration.autoscheduler(wanted.target):
-            tuned = first_use.build_autoscheduled_library(declaration, wanted, example, library)
-            if tuned:
+        if autoscheduled:
+            request = replace(request, autoschedule_for=sizes)
+            if tuned := first_use.build_autoscheduled_library(request, library):
                 return open_library(tuned).kernels[wanted]._replace(fallback=kernel)
         return kernel
-
-    def _check_unchanged(self, dtype: str) -> None:
-        """generate() runs anew for each kernel, and a gradient must be that of the forward pass."""
-        dtype = self._first[0] if self._first else dtype
-        describe = functools.partial(describe_algorithm, self._declaration, dtype)
-        ((_, algorithm),) = run_isolated([describe])
-        if isinstance(algorithm, str):  # A failure is for the build to report.
-            self._first = self._first or (dtype, algorithm)
-            if algorithm != self._first[1]:
-                raise RuntimeError(
-                    f"{self._declaration.spec.name}: what generate() computes has changed since "
-                    "the operator's first use; define the operator again"
-                )
 
 
 class _DeclaredOperator(Operator):
     _declaration: Declaration
+
+    def _plain_values(
+        self, calls: Sequence[Sequence[Tensor]], scalars: Sequence[float]
+    ) -> list[list[Tensor]] | None:
+        spec = self._declaration.spec
+        if self._declaration.sources:
+            return None
+        described = [describe_results(spec, tensors) for tensors in calls]
+        dtype = torch.promote_types(described[0].dtype, torch.float32)
+
+        def array(tensor: Tensor, argument: Argument, results: Results) -> Any:
+            tensor = tensor.expand(results.shapes[0]).flatten() if spec.pointwise else tensor
+            return tensor.to("cpu", dtype_of(argument, dtype)).contiguous().numpy()
+
+        arrays = [
+            [array(t, a, results) for t, a in zip(tensors, spec.tensors, strict=True)]
+            for tensors, results in zip(calls, described, strict=True)
+        ]
+        outputs = plain_values(self._declaration, dtype_name(dtype), arrays, list(scalars))
+        return [
+            [
+                torch.from_numpy(value).view(shape).to(results.device, dtype_of(a, results.dtype))
+                for value, shape, a in zip(values, results.shapes, spec.outputs, strict=True)
+            ]
+            for values, results in zip(outputs, described, strict=True)
+        ]
 
 
 def _stable_hash(declaration: Declaration) -> int:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._signature import evaluate
-from .._spec import Argument, OperatorSpec
+from .._spec.operators import Argument, OperatorSpec
+from .._spec.signature import evaluate
 from .layout import holds, output_strides
 
 SUPPORTED = "dense (torch.strided) tensors on the CPU or on NVIDIA CUDA devices"

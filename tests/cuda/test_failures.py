@@ -11,7 +11,7 @@ import torch
 import halide_torch as ht
 from halide_torch import _C
 from halide_torch._runtime.kernels import LoadedLibrary
-from halide_torch._spec import KernelId
+from halide_torch._spec.operators import KernelId
 from tests.cuda.cases import IMAGING, MULADD, Case, over
 from tests.cuda.processes import in_new_process
 from tests.simulator import build, control

@@ -1,0 +1,1 @@
+"""From a Program to the Program of its gradients."""

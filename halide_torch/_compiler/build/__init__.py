@@ -1,0 +1,1 @@
+"""Child processes, the cache, linking, the extension and wheels."""

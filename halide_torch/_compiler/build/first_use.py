@@ -1,0 +1,129 @@
+"""Builds one kernel when it is first called, as a shared library in the user's cache."""
+
+import contextlib
+import functools
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..._spec.operators import Manifest
+from ..errors import BuildError
+from .cache import Cache, Entry, digest, user_cache_folder
+from .extern import ExternCode
+from .isolation import Job, TimedOut, run_isolated
+from .kernels import KernelRequest, build_kernel, build_runtime, compiler_version, formula_digest
+from .linking import SHARED_SUFFIX, Library
+
+AUTOSCHEDULER_SECONDS = 60.0
+_QUIET_SECONDS = 3.0
+
+
+def build_shared_library(request: KernelRequest, watched_dtype: str) -> tuple[Path, str]:
+    """Also returns a digest of what generate() now computes for that dtype. Raises BuildError."""
+    cache = open_cache()
+    compiler_version()  # Once, for every child.
+    describe = functools.partial(formula_digest, request.declaration, watched_dtype)
+    kernel, runtime, formula = _run(request, [*_jobs(request, cache), describe], cache)
+    return _linked(request, kernel, runtime, cache), formula
+
+
+def build_autoscheduled_library(request: KernelRequest, automatic: Path) -> Path | None:
+    """None, with a warning, if the autoscheduler fails or runs out of time."""
+    cache, name = open_cache(), request.declaration.schedule
+    marker = f"too_slow_{digest(automatic.name, name, AUTOSCHEDULER_SECONDS)}"
+    try:
+        if earlier := cache.find(marker):
+            raise BuildError(earlier.facts)
+        kernel, runtime = _run(request, _jobs(request, cache), cache, AUTOSCHEDULER_SECONDS)
+        return _linked(request, kernel, runtime, cache)
+    except BuildError as error:
+        problem = str(error)
+        if isinstance(error, TimedOut):
+            cache.get(marker, lambda _: problem)
+    warnings.warn(f"{name} gave no schedule, so the automatic one is used: {problem}", stacklevel=2)
+    return None
+
+
+def _jobs(request: KernelRequest, cache: Cache) -> list[Job]:
+    return [
+        functools.partial(build_kernel, request, cache),
+        functools.partial(build_runtime, cache),
+    ]
+
+
+def _linked(request: KernelRequest, kernel: Entry, runtime: Entry, cache: Cache) -> Path:
+    if kernel.built and not request.kernel.path:
+        for message in kernel.facts["warnings"]:
+            warnings.warn(f"{request.describe()}: {message}", RuntimeWarning, stacklevel=2)
+
+    library = Library(Manifest([], {}, {}), [], runtime)
+    library.add(request.kernel, kernel)
+    if kernel.facts["stages"]:  # As a job, which announces itself: torch's headers are slow.
+        (entry,) = _run(request, [functools.partial(_link_extern, request, library, cache)], cache)
+        return entry.file(SHARED_SUFFIX)
+    try:
+        return _link(library, cache, library.link).file(SHARED_SUFFIX)
+    except BuildError as error:
+        raise BuildError(f"cannot build {request.describe()}: {error}") from None
+
+
+def _link(library: Library, cache: Cache, link: Callable[[Path], None], *key: str) -> Entry:
+    name = f"library_{digest(library.wrapper_source(), library.runtime.name, *key)}"
+    return cache.get(name, lambda folder: link(folder / (name + SHARED_SUFFIX)))
+
+
+def _link_extern(request: KernelRequest, library: Library, cache: Cache) -> Entry:
+    code = ExternCode(request.declaration, request.kernel.target == "cuda")
+    link = functools.partial(code.link, library, cache=cache, relocatable=False)
+    return _link(library, cache, link, code.fingerprint())
+
+
+def _run(
+    request: KernelRequest, jobs: Sequence[Job], cache: Cache, time_limit: float | None = None
+) -> list[Any]:
+    deadline = time.monotonic() + _QUIET_SECONDS
+
+    def announce() -> None:
+        nonlocal deadline
+        if time.monotonic() > deadline:
+            deadline = float("inf")
+            print(
+                f"halide-torch: compiling {request.describe()}; cached after this", file=sys.stderr
+            )
+
+    outcomes: dict[int, Any] = {}
+    running = run_isolated(jobs, time_limit=time_limit, while_waiting=announce)
+    try:
+        with contextlib.closing(running):
+            for index, outcome in running:
+                if isinstance(outcome, BuildError):
+                    raise type(outcome)(f"cannot build {request.describe()}: {outcome}")
+                outcomes[index] = outcome
+    finally:
+        if len(outcomes) < len(jobs) or any(getattr(o, "built", False) for o in outcomes.values()):
+            cache.tidy()
+    return [outcomes[index] for index in range(len(jobs))]
+
+
+def open_cache() -> Cache:
+    folder = user_cache_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        warnings.warn(
+            f"cannot write to the kernel cache {folder} ({error.strerror}), so new kernels are "
+            "not kept; set HALIDE_TORCH_CACHE to move it",
+            stacklevel=2,
+        )
+        return Cache(Path(_temporary_folder().name), read_only=folder)
+    return Cache(folder)
+
+
+@functools.cache
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="halide-torch-", ignore_cleanup_errors=True)

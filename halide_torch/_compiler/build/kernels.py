@@ -1,0 +1,175 @@
+"""Takes one kernel from its generator to a static library. Runs in a child process."""
+
+import functools
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import halide as hl
+
+from ..._spec.operators import KernelId, KernelTraits, mask_of
+from ..._spec.sizes import SizeClass
+from ..autodiff.derivatives import derivative, estimates_for
+from ..codegen import pipelines, targets
+from ..codegen.atomics import refuse_cpu_loops
+from ..codegen.cuda_lowering import lower_for_cuda
+from ..codegen.pipelines import Pipeline
+from ..codegen.pointwise import CPU_RANK, GPU_RANK
+from ..frontend.declaration import Declaration
+from ..frontend.generators import read
+from ..frontend.interface import Interface
+from ..frontend.schedules import GivenSchedule
+from ..ir.printer import program_text
+from .cache import Cache, Entry, digest
+from .extern_stages import extern_functions
+
+_HALIDE_VERSION = metadata.version("halide")
+_FEATURES = "-strict_float-no_runtime-no_bounds_query"  # The first keeps NaN and infinities.
+_SCHEDULE_IGNORED = 'the schedule in generate() is not used; pass schedule="manual" to keep it'
+_READABLE_FILES = {
+    "stmt": hl.OutputFileType.conceptual_stmt,
+    "assembly": hl.OutputFileType.assembly,
+    "ptx": hl.OutputFileType.device_code,
+}
+
+
+@dataclass(frozen=True)
+class KernelRequest:
+    declaration: Declaration
+    kernel: KernelId
+    emit: tuple[str, ...] = ()  # Keys of _READABLE_FILES.
+    size_class: SizeClass = ()
+    # Sizes for the operator's named autoscheduler. None asks for our own automatic schedule.
+    autoschedule_for: Mapping[str, int] | None = None
+    host: str = targets.HOST
+
+    def describe(self) -> str:
+        operator, path, dtype, target = self.kernel
+        order = {0: "forward", 1: "backward"}.get(len(path), f"derivative of order {len(path)}")
+        return f"{operator} ({order}, {dtype}, {target})"
+
+
+@functools.cache
+def compiler_version() -> str:
+    """Changes with any edit to the compiler."""
+    package = Path(__file__).parents[2]
+    sources = sorted(
+        file for part in ("_compiler", "_spec") for file in (package / part).rglob("*.py")
+    )
+    return digest(_HALIDE_VERSION, *(file.read_bytes() for file in sources))
+
+
+def build_runtime(cache: Cache, host: str = targets.HOST) -> Entry:
+    """Halide's runtime, which serves all of a library's kernels."""
+    name = f"runtime_{digest(_HALIDE_VERSION, host)}"
+
+    def build(folder: Path) -> None:
+        archive = {
+            hl.OutputFileType.static_library: str(folder / (name + targets.archive_suffix(host)))
+        }
+        hl.compile_standalone_runtime(archive, hl.Target(host + targets.FEATURES["cuda"]))
+
+    return cache.get(name, build)
+
+
+def formula_digest(declaration: Declaration, dtype: str) -> str:
+    """Tells whether generate() still computes what it did."""
+    return digest(program_text(read(declaration, False, dtype, hl.get_host_target(), 1).program))
+
+
+def build_kernel(request: KernelRequest, cache: Cache) -> Entry:
+    """The entry is named as its C function.
+
+    Its facts are `traits`, `tables`, `warnings`, and `stages` for its extern functions.
+    """
+    declaration, path = request.declaration, request.kernel.path
+    try:
+        return _build(request, cache, all_gradients=False)
+    except hl.HalideError:
+        everything = mask_of(tensor.floating for tensor in declaration.spec.tensors)
+        if not declaration.backward or len(path) != 1 or path == (everything,):
+            raise
+    # Its schedule ties one gradient to another.
+    whole = replace(request, kernel=request.kernel._replace(path=(everything,)))
+    return _build(whole, cache, all_gradients=True)
+
+
+def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
+    declaration, (_, path, dtype, variant) = request.declaration, request.kernel
+    target = hl.Target(request.host + targets.FEATURES[variant] + _FEATURES)
+    spec, on_gpu = declaration.spec.derivative(path), variant == "cuda"
+    backward = bool(path and declaration.backward)
+    derived = len(path) > backward
+    rank = (GPU_RANK if on_gpu else CPU_RANK) if spec.strided else 1
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        formula = read(declaration, backward, dtype, target, rank)
+    # Halide warns of literals rounded to float32, which matters in float64 alone.
+    messages = [str(warning.message) for warning in caught if dtype == "float64"]
+    strided = spec.strided
+    if strided and on_gpu and any(i.contents for i in formula.program.inputs.values()):
+        strided, rank = False, 1  # The pointwise launcher has no room for a table.
+        formula = read(declaration, backward, dtype, target, rank)
+
+    interface, by_hand = Interface(spec, dtype, rank), None
+    if declaration.schedules_itself(path) and not derived:
+        by_hand = pipelines.by_hand(declaration, backward, formula.program, interface, target)
+    elif formula.scheduled:
+        messages.append(_SCHEDULE_IGNORED)
+    autoscheduler = (
+        declaration.autoscheduler(variant) if request.autoschedule_for is not None else None
+    )
+
+    def schedule() -> Pipeline:
+        estimates = estimates_for(formula.program, request.size_class)
+        program = derivative(formula.program, declaration.spec, path, backward, estimates)
+        fresh = Interface(spec, dtype, rank)
+        if autoscheduler:
+            sizes = request.autoschedule_for or {}
+            return pipelines.autoscheduled(program, fresh, autoscheduler, sizes, target)
+        make = pipelines.strided if strided else pipelines.automatic
+        return make(program, fresh, estimates, target, derived)
+
+    key = digest(
+        compiler_version(),
+        program_text(formula.program),
+        GivenSchedule(by_hand.outputs).text() if by_hand else request.size_class,
+        (spec.inputs, spec.outputs, str(target), strided, backward),
+        (autoscheduler, all_gradients, request.emit),
+    )
+    # Named after the class that defines the algorithm, so that operators can share a kernel.
+    author = declaration.author(path).generate.__qualname__.removesuffix(".generate")
+    label = re.sub(r"\W", "", author.rpartition(".")[2], flags=re.ASCII).strip("_").lower()
+    name = "_".join([label or "kernel", *(f"d{mask}" for mask in path), dtype, variant, key])
+
+    def compile_into(folder: Path) -> dict[str, Any]:
+        pipeline = by_hand or schedule()
+        stages = extern_functions(pipeline.program, declaration.spec)
+        traits = KernelTraits(not strided, False, False, all_gradients)
+        traits = _compile(pipeline, request, target, folder / name, traits)
+        return {"traits": traits, "tables": pipeline.tables, "stages": stages, "warnings": messages}
+
+    return cache.get(name, compile_into)
+
+
+def _compile(
+    pipeline: Pipeline, request: KernelRequest, target: Any, stem: Path, traits: KernelTraits
+) -> KernelTraits:
+    on_gpu = target.has_gpu_feature()
+    if on_gpu:
+        module, traits = lower_for_cuda(pipeline, stem.name, target, traits)
+    else:
+        module = pipeline.lower(stem.name, target)
+        if pipeline.given and GivenSchedule(pipeline.outputs).parallel_rvar:
+            refuse_cpu_loops(module, stem.parent)
+    files = {
+        hl.OutputFileType.static_library: targets.archive_suffix(request.host),
+        hl.OutputFileType.c_header: ".h",
+        **{_READABLE_FILES[kind]: f".{kind}" for kind in request.emit if on_gpu or kind != "ptx"},
+    }
+    module.compile({kind: f"{stem}{suffix}" for kind, suffix in files.items()})
+    return traits

@@ -1,0 +1,166 @@
+"""Turns our expressions into Halide's, with arithmetic that no tensor's contents can upset."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import halide as hl
+
+from ..errors import BuildError
+from ..frontend.dtypes import halide_type
+from ..frontend.idioms import FLOAT32_FUNCTIONS, FLOAT_FUNCTIONS
+from ..frontend.math import abs as magnitude
+from ..ir.expr import BOUNDARIES, Expr, bits, is_float, limits, walk
+from ..ir.regions import is_tame
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "mod", "lt", "le", "eq")},
+    **dict.fromkeys(("and", "bitwise_and"), operator.and_),
+    **dict.fromkeys(("or", "bitwise_or"), operator.or_),
+    "not": hl.logical_not,
+    "bitwise_not": operator.invert,
+    "bitwise_xor": operator.xor,
+    "div": operator.truediv,
+    "shift_left": operator.lshift,
+    "shift_right": operator.rshift,
+    "mux": lambda index, *choices: hl.mux(index, list(choices)),
+    "promise": hl.unsafe_promise_clamped,
+    "guard": lambda condition: condition,
+    "scatter_gather": lambda *values: hl.gather(list(values)),
+    "require": lambda value, condition, *parts: hl.require(condition, value, *parts),
+    "print": lambda value, condition, *parts: hl.print_when(condition, value, *parts),
+}
+
+
+def constant(value: float, type_: str) -> Any:
+    if is_float(type_):
+        return hl.cast(halide_type(type_), hl.f64(float(value)))
+    if abs(value) < 2**31:
+        return hl.cast(halide_type(type_), hl.i32(int(value)))
+    high, low = (constant(part, "uint64") for part in divmod(int(value) % 2**64, 2**30))
+    return hl.cast(halide_type(type_), (high << 30) | low)
+
+
+def _always() -> Any:
+    return hl.strict_float(hl.f32(0) < 1)  # LLVM folds it, and Halide does not.
+
+
+def _opaque(index: Any) -> Any:
+    """Hides its range from Halide, which would drop a clamp on the strength of a false proof."""
+    return index ^ hl.cast(index.type(), hl.select(_always(), 0, -1))
+
+
+def _saturated(value: Any, source: str, target: str) -> Any:
+    """NaN gives 0. LLVM's own conversion of a value out of range is undefined."""
+    if bits(source) == 16:
+        value, source = hl.f32(value), "float32"
+    (low, high), digits = limits(target), 24 if source == "float32" else 53
+    below = high >> (spare := max(high.bit_length() - digits, 0)) << spare
+    safe = hl.select(hl.is_nan(value), constant(0, source), value)
+    safe = hl.clamp(safe, constant(low, source), constant(below, source))
+    # Halide would merge this with a further cast to an unsigned type, and lose the sign.
+    result = _opaque(hl.cast(halide_type(target), safe))
+    return (
+        hl.select(value > constant(below, source), constant(high, target), result)
+        if spare
+        else result
+    )
+
+
+def _power(base: Any, exponent: Any, type_: str) -> Any:
+    """Halide's float32 pow gives 0 for a base of 0, whatever the exponent."""
+    pole = (base == constant(0, type_)) & (exponent < constant(0, type_))
+    return hl.select(pole, constant(math.inf, type_), hl.pow(base, exponent))
+
+
+def _boundary(op: str, index: Any, low: Any, high: Any, marked: bool) -> Any:
+    if op != "clamp":
+        last = high - low
+        if op == "wrap":
+            folded = (index - low) % (last + 1)
+        elif op == "mirror":
+            folded = (index - low) % (2 * last + 2)
+            folded = hl.min(folded, 2 * last + 1 - folded)
+        else:
+            folded = (index - low) % (2 * last)
+            folded = hl.min(folded, 2 * last - folded)
+        inside = (index >= low) & (index <= high)
+        index = hl.select(inside, hl.likely(index), low + folded) if marked else low + folded
+    return hl.clamp(hl.likely(index) if marked else index, low, high)
+
+
+class Translator:
+    """`outside` translates whatever is not arithmetic: variables, reads and folds."""
+
+    def __init__(
+        self, known: Mapping[Expr, Any], outside: Callable[["Translator", Expr], Any], zero: Any
+    ) -> None:
+        self._done, self._outside, self._zero = dict(known), outside, zero
+
+    def __call__(self, root: Expr) -> Any:
+        for e in walk([root], self._operands):
+            if e not in self._done:
+                self._done[e] = self._translate(e)
+        return self._done[root]
+
+    def _operands(self, e: Expr) -> tuple[Expr, ...]:
+        if e in self._done or e.op == "fold":
+            return ()
+        return (
+            e.args[0].args + e.args[1:]
+            if e.op in BOUNDARIES and e.args[0].op == "likely"
+            else e.args
+        )
+
+    def _translate(self, e: Expr) -> Any:
+        if e.op in ("var", "size", "scalar", "stride", "load", "self", "state", "fold"):
+            return self._outside(self, e)
+        if e.op in ("const", "text"):
+            return e.detail if e.op == "text" else constant(e.detail, e.type)
+        args = [self._done[arg] for arg in (self._operands(e) if e.op in BOUNDARIES else e.args)]
+        if e.op == "result":
+            return args[0][e.detail]
+        if is_float(e.type):
+            return self._float(e, *args)
+        if e.op == "le" and is_float(e.args[0].type):  # Halide's own is true of NaN on x86.
+            return (args[0] < args[1]) | (args[0] == args[1])
+        if e.op == "cast" and is_float(e.args[0].type) and e.type != "bool":
+            return _saturated(args[0], e.args[0].type, e.type)
+        if e.type in ("int32", "int64") and not all(map(is_tame, e.args)):
+            if e.op in (*BOUNDARIES, "mod"):
+                args[0] = _opaque(args[0])
+            elif e.op in ("add", "sub", "mul"):  # Signed overflow would be undefined.
+                unsigned = (hl.reinterpret(hl.UInt(bits(e.type)), arg) for arg in args)
+                return hl.reinterpret(halide_type(e.type), _OPERATORS[e.op](*unsigned))
+        if e.op in BOUNDARIES:
+            return _boundary(e.op, *args, marked=e.args[0].op == "likely")  # type: ignore[misc]
+        return _plain(e, *args)
+
+    def _float(self, e: Expr, *args: Any) -> Any:
+        zero = constant(0, e.type)
+        if e.op in ("scale", "meet"):
+            vanishes = args[0] == zero if e.op == "scale" else (args[0] == zero) | (args[1] == zero)
+            return hl.select(vanishes, zero, args[0] * args[1])
+        if e.op == "mul" and self._zero is not None:
+            word = halide_type(f"int{bits(e.type)}")
+            return hl.reinterpret(
+                zero.type(), hl.reinterpret(word, args[0] * args[1]) ^ hl.cast(word, self._zero)
+            )
+        if e.op == "promise":
+            return args[0]
+        if e.op == "pow":
+            return _power(*args, e.type)  # type: ignore[call-arg]
+        return magnitude(args[0]) if e.op == "abs" and bits(e.type) > 16 else _plain(e, *args)
+
+
+def _plain(e: Expr, *args: Any) -> Any:
+    type_ = halide_type(e.type)
+    if e.op in ("cast", "reinterpret", "saturating_cast"):
+        return getattr(hl, e.op)(type_, *args)
+    function = (_OPERATORS | FLOAT_FUNCTIONS | FLOAT32_FUNCTIONS).get(e.op) or getattr(
+        hl, e.op, None
+    )
+    if function is None:
+        raise BuildError(f"Halide's {e.op} needs a schedule of the generator's own")
+    return hl.cast(type_, function(*args))

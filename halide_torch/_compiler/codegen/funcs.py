@@ -1,0 +1,191 @@
+"""Defines a fresh Halide Func for each stage of a Program, and for each fold."""
+
+import itertools
+import re
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import halide as hl
+
+from ..frontend.dtypes import halide_type
+from ..frontend.hooks import loaded_together
+from ..frontend.interface import Interface
+from ..frontend.math import as_expr
+from ..ir.expr import Expr, conjuncts, is_float, walk
+from ..ir.folds import Fold
+from ..ir.intervals import Span
+from ..ir.program import Extern, Program, Stage
+from ..ir.simplify import constant_of
+from ..schedule.plan import stages_of
+from .expressions import Translator
+
+GUARD_PREFIX = "halide_torch_guard_"
+_MOST_UNROLLED = 400  # Nodes, over all the copies.
+
+
+@dataclass
+class Defined:
+    func: Any
+    axes: list[Any]
+    counters: list[Any] = field(default_factory=list)  # Of its update.
+    extents: list[Any] = field(default_factory=list)
+
+
+class Funcs:
+    """`inputs` gives each input's value at an index."""
+
+    def __init__(
+        self,
+        program: Program,
+        interface: Interface,
+        inputs: Mapping[str, Callable[[tuple[Any, ...]], Any]],
+        on_gpu: bool,
+    ) -> None:
+        self.program, self._interface, self._inputs = program, interface, inputs
+        self.stages: dict[str, Defined] = {}
+        self._numbers, self._unrolls = itertools.count(), False
+        self._zero = self._unknown_zero() if on_gpu and _finds_ties(program) else None
+
+    def define_stages(
+        self, stores: Mapping[str, Callable[[Any], Any]], unrolled: Container[str]
+    ) -> None:
+        """`stores` convert the outputs to their tensors' types."""
+        for name, stage in stages_of(self.program).items():
+            self._unrolls = name in unrolled
+            self.stages[name] = self._define(stage, stores.get(name, lambda value: value))
+
+    def translator(self, known: Mapping[Expr, Any], own: Any = None) -> Translator:
+        def outside(translate: Translator, e: Expr) -> Any:
+            if e.op in ("size", "scalar"):
+                named = self._interface.extents if e.op == "size" else self._interface.scalars
+                return as_expr(named[e.detail])
+            if e.op == "stride":
+                return self._interface.buffers[e.detail[0]].dim(e.detail[1]).stride()
+            if e.op == "fold":
+                return self._fold(e, translate)
+            index = tuple(map(translate, e.args))
+            if e.op == "self":
+                return _components(own, index)[e.detail]
+            name, component = e.detail
+            if name in self._inputs:
+                return self._inputs[name](index)
+            return _components(self.stages[name].func, index)[component]
+
+        return Translator(known, outside, self._zero)
+
+    def _fresh(self, label: str, rank: int) -> Defined:
+        """A user's name could collide with one of Halide's own, such as max."""
+        name = re.sub(r"\W", "", label.replace(" ", "_"), flags=re.ASCII)
+        return Defined(
+            hl.Func(f"s{next(self._numbers)}_{name}"), [hl.Var(f"x{d}") for d in range(rank)]
+        )
+
+    def _define(self, stage: Stage, store: Callable[[Any], Any]) -> Defined:
+        defined = self._fresh(stage.label, len(stage.box))
+        known = dict(zip(stage.axes, map(hl.Expr, defined.axes), strict=True))
+        if stage.extern:
+            self._define_extern(defined, stage, stage.extern)
+            return defined
+        values = map(self.translator(known), stage.values)
+        defined.func[tuple(defined.axes)] = _packed([*map(store, values)])
+        if update := stage.update:
+            loops = dict(zip(update.counters, update.loops, strict=True))
+            self._update(defined, known, loops, update.place, update.assigned(), update.where)
+        return defined
+
+    def _fold(self, e: Expr, translate: Translator) -> list[Any]:
+        """Halide computes a Func with no schedule in the innermost loop of its reader."""
+        fold, free = Fold.of(e), tuple(sorted(e.variables, key=lambda v: v.detail))
+        defined = self._fresh("fold", len(free))
+        known = dict(zip(free, map(hl.Expr, defined.axes), strict=True))
+        defined.func[tuple(defined.axes)] = _packed([*map(self.translator(known), fold.initial)])
+        known |= dict(zip(fold.states(), _components(defined.func, defined.axes), strict=True))
+        self._update(defined, known, fold.loops, free, fold.assigned(), fold.where)
+        return _components(defined.func, list(map(translate, free)))
+
+    def _update(
+        self,
+        defined: Defined,
+        known: dict[Expr, Any],
+        loops: Mapping[Expr, Span],
+        place: Sequence[Expr],
+        values: Sequence[Expr],
+        where: Expr,
+    ) -> None:
+        plain = self.translator({})
+        defined.extents = [plain(span.extent) for span in loops.values()]
+        lows = (plain(span.low) for span in loops.values())
+        domain = hl.RDom(list(map(hl.Range, lows, defined.extents)), f"r{next(self._numbers)}")
+        defined.counters = [domain[number] for number in range(len(loops))]
+        known = known | dict(zip(loops, map(hl.Expr, defined.counters), strict=True))
+        translate = self.translator(known, defined.func)
+        for condition in conjuncts(where):
+            domain.where(translate(condition))
+        index, written = tuple(map(translate, place)), list(map(translate, values))
+        if loops.keys().isdisjoint(_mentions((*place, *values))):
+            first = hl.Expr(defined.counters[0])  # Halide finds the domain through its variables.
+            written[0] = hl.select(first == first, written[0], written[0])
+        defined.func[index] = _packed(loaded_together(written, _components(defined.func, index)))
+        self._unroll(defined, list(loops.values()), (*place, *values, where))
+
+    def _unroll(self, defined: Defined, loops: Sequence[Span], roots: Sequence[Expr]) -> None:
+        nodes = list(walk(roots, lambda e: e.args if e.data else ()))
+        size = len(nodes) * (_MOST_UNROLLED if any(e.op == "fold" for e in nodes) else 1)
+        for counter, span in zip(defined.counters, loops, strict=True):
+            size *= constant_of(span.extent) or _MOST_UNROLLED
+            if not (self._unrolls and 0 < size <= _MOST_UNROLLED):
+                return
+            defined.func.update().unroll(counter)
+
+    def _define_extern(self, defined: Defined, stage: Stage, extern: Extern) -> None:
+        arguments = []
+        for argument in extern.arguments:
+            if argument.op != "buffer":
+                arguments.append(self.translator({})(argument))
+            elif (name := argument.args[0].detail[0]) in self.stages:
+                arguments.append(self.stages[name].func)
+            else:
+                arguments.append(self._interface.buffers[name])
+        defined.func.define_extern(
+            GUARD_PREFIX + extern.function,
+            list(map(hl.ExternFuncArgument, arguments)),
+            [halide_type(value.type) for value in stage.values],
+            defined.axes,
+            hl.NameMangling(extern.mangling),
+            hl.DeviceAPI(extern.device),
+        )
+
+    def _unknown_zero(self) -> Any:
+        """CUDA fuses a product into a sum as it sees fit, and a tie must round as it did before.
+
+        A product whose bits pass through this cannot be fused.
+        """
+        buffers = [buffer for buffer in self._interface.buffers.values() if buffer.dimensions()]
+        return hl.select(buffers[0].dim(0).stride() == -(2**31) + 1, 1, 0) if buffers else None
+
+
+def _finds_ties(program: Program) -> bool:
+    roots = (e for stage in program.every_stage() for e in stage.expressions())
+    combining = [(Fold.of(e).combine, e.args[-2]) for e in walk(roots) if e.op == "fold"]
+    combining += [(s.update.combine, s.values[0]) for s in program.stages.values() if s.update]
+    return program.confined and any(
+        c not in (None, "add") and is_float(v.type) for c, v in combining
+    )
+
+
+def _mentions(roots: Sequence[Expr]) -> list[Expr]:
+    return list(walk(roots, lambda e: () if e.op == "state" else e.args))
+
+
+def _components(func: Any, index: Sequence[Any]) -> list[Any]:
+    read = func[tuple(index)]
+    return (
+        [hl.Expr(read)]
+        if func.outputs() == 1
+        else [hl.Expr(read[i]) for i in range(func.outputs())]
+    )
+
+
+def _packed(values: Sequence[Any]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)

@@ -1,0 +1,192 @@
+"""The ways from a Program, or from a generator's own Funcs, to a scheduled Halide pipeline."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import halide as hl
+import numpy as np
+
+from ..._spec.operators import Table
+from ..._spec.signature import evaluate
+from ..frontend import dtypes, hooks
+from ..frontend.declaration import Declaration
+from ..frontend.generators import run
+from ..frontend.interface import Interface
+from ..ir.estimates import Estimates
+from ..ir.expr import bits
+from ..ir.program import Input, Program
+from ..schedule.automatic import automatic_schedule, inline_schedule
+from ..schedule.plan import Machine, Schedule, output_name
+from .cpu import apply_cpu_schedule
+from .funcs import GUARD_PREFIX, Funcs
+from .gpu import apply_gpu_schedule
+from .pointwise import schedule_pointwise
+
+_ESTIMATED_EXTENT = 256
+_WARP = 32
+
+_Readers = dict[str, Callable[[tuple[Any, ...]], Any]]
+
+
+@dataclass
+class Pipeline:
+    program: Program  # For its requirements.
+    interface: Interface
+    outputs: list[Any]
+    parameters: list[Any]  # Those before the scalars.
+    given: bool = False  # Whether someone else made its schedule.
+    atomic: bool = False
+    tables: list[Table] = field(default_factory=list)  # Passed after the tensors.
+    owner: Any = None  # Keeps the memory of embedded Buffers alive.
+
+    def halide(self) -> Any:
+        pipeline = hl.Pipeline(self.outputs)
+        translate = Funcs(self.program, self.interface, {}, on_gpu=False).translator({})
+        for requirement in self.program.requirements:
+            parts = (p if isinstance(p, str) else translate(p) for p in requirement.message)
+            pipeline.add_requirement(translate(requirement.condition), *parts)
+        return pipeline
+
+    def lower(self, name: str, target: Any) -> Any:
+        return self.halide().compile_to_module(self.arguments(), name, target)
+
+    def arguments(self) -> list[Any]:
+        return self.interface.arguments(self.parameters)
+
+
+def machine_of(target: Any, dtype: str) -> Machine:
+    if target.has_gpu_feature():
+        return Machine(True, _WARP)
+    return Machine(False, target.natural_vector_size(dtypes.halide_type(dtypes.computed_in(dtype))))
+
+
+def automatic(
+    program: Program, interface: Interface, estimates: Estimates, target: Any, derived: bool
+) -> Pipeline:
+    machine = machine_of(target, interface.dtype)
+    schedule = automatic_schedule(program, estimates, machine, derived)
+    pipeline, funcs = _defined(schedule, interface, target)
+    (apply_gpu_schedule if machine.gpu else apply_cpu_schedule)(schedule, funcs)
+    pipeline.atomic = any(placement.atomic for placement in schedule.placements.values())
+    pipeline.given = machine.gpu and any(stage.extern for stage in program.stages.values())
+    return pipeline
+
+
+def plain(program: Program, interface: Interface, target: Any) -> Pipeline:
+    """Every stage in turn, point by point."""
+    pipeline, funcs = _defined(Schedule(program, {}), interface, target)
+    for name, stage in program.stages.items():
+        if all(span.bounded for span in stage.box):
+            funcs.stages[name].func.compute_root()
+    return pipeline
+
+
+def autoscheduled(
+    program: Program, interface: Interface, name: str, sizes: Mapping[str, int], target: Any
+) -> Pipeline:
+    pipeline, _ = _defined(Schedule(program, {}), interface, target)
+    sizes = {symbol: sizes.get(symbol, _ESTIMATED_EXTENT) for symbol in interface.extents}
+    spec, items = interface.spec, (*interface.buffers.values(), *pipeline.outputs)
+    for item, argument in zip(items, (*spec.tensors, *spec.outputs), strict=True):
+        extents = [max(evaluate(dim, sizes), 1) for dim in reversed(interface.dims(argument))]
+        item.set_estimates([hl.Range(0, extent) for extent in extents])
+    for scalar in interface.scalars.values():
+        scalar.set_estimate(1)
+    hooks.load_autoscheduler(name)
+    hl.Pipeline(pipeline.outputs).apply_autoscheduler(target, hl.AutoschedulerParams(name))
+    return replace(pipeline, given=True)
+
+
+def strided(
+    program: Program, interface: Interface, estimates: Estimates, target: Any, derived: bool
+) -> Pipeline:
+    """Each input comes with a flag and a value, by which a Python number can stand in for it."""
+    readers, parameters = _Readers(), []
+    for tensor in interface.spec.tensors:
+        buffer, dtype = interface.buffers[tensor.name], tensor.dtype or interface.dtype
+        is_number = hl.Param(hl.Bool(), f"{tensor.name}_is_number")
+        number = hl.Param(dtypes.halide_type(dtypes.computed_in(dtype)), f"{tensor.name}_number")
+        value = hl.Func(f"{tensor.name}_value")
+        value[hl._] = hl.select(is_number, number, dtypes.load(buffer[hl._], dtype))
+        readers[tensor.name] = value.__getitem__
+        parameters += [buffer, is_number, number]
+    schedule = inline_schedule(program, estimates, derived)
+    pipeline, _ = _defined(schedule, interface, target, readers)
+    read = {load.detail[0] for stage in schedule.program.every_stage() for load in stage.loads()}
+    aligned = hl.Param(hl.Bool(), "all_aligned")
+    output = schedule_pointwise(pipeline.outputs, interface, read, aligned, target)
+    return replace(pipeline, outputs=[output], parameters=[*parameters, aligned])
+
+
+def by_hand(
+    declaration: Declaration, backward: bool, program: Program, interface: Interface, target: Any
+) -> Pipeline | None:
+    """The generator's own Funcs, as it scheduled them; or None if it declines this target."""
+    with hooks.tuples_updated_together(), hooks.externs_renamed(GUARD_PREFIX.__add__):
+        done = run(declaration, backward, interface, target)
+    if declaration.schedule != "manual" and done.instance.schedule() is NotImplemented:
+        return None
+    outputs = [done.outputs[output.name] for output in interface.spec.outputs]
+    _constrain(outputs, interface)
+    parameters = list(interface.buffers.values())
+    return Pipeline(program, interface, outputs, parameters, given=True, owner=done.instance)
+
+
+def _defined(
+    schedule: Schedule, interface: Interface, target: Any, readers: _Readers | None = None
+) -> tuple[Pipeline, Funcs]:
+    program, whole, on_gpu = schedule.program, readers is None, target.has_gpu_feature()
+    readers = readers or {name: _reader(interface, name) for name in interface.buffers}
+    pipeline = Pipeline(program, interface, [], list(interface.buffers.values()), owner=[])
+    for name, source in program.inputs.items():
+        if source.contents is not None:
+            readers[name] = _table_reader(name, source, pipeline, on_gpu)
+    funcs = Funcs(program, interface, readers, on_gpu)
+    stores = {
+        output_name(i): functools.partial(
+            dtypes.store, dtype=o.dtype or interface.dtype, target=target
+        )
+        for i, o in enumerate(interface.spec.outputs)
+    }
+    unrolled = [name for name, placement in schedule.placements.items() if placement.unrolled]
+    funcs.define_stages(stores if whole else {}, unrolled)
+    pipeline.outputs = [funcs.stages[output_name(i)].func for i in range(len(program.outputs))]
+    if whole:
+        _constrain(pipeline.outputs, interface)
+    return pipeline, funcs
+
+
+def _reader(interface: Interface, name: str) -> Callable[[tuple[Any, ...]], Any]:
+    dtype = next(t.dtype for t in interface.spec.tensors if t.name == name) or interface.dtype
+    return lambda index: dtypes.load(interface.buffers[name][index], dtype)
+
+
+def _table_reader(
+    name: str, source: Input, pipeline: Pipeline, on_gpu: bool
+) -> Callable[[tuple[Any, ...]], Any]:
+    """A CPU kernel holds its tables. A GPU's are tensors, which the run time puts on its device."""
+    assert source.contents is not None
+    shape = tuple(span.extent.detail for span in reversed(source.box))
+    element, label = dtypes.halide_type(source.type), name.removeprefix("%")
+    if on_gpu:
+        holder = hl.ImageParam(element, len(shape), f"halide_torch_{label}")
+        pipeline.parameters.append(holder)
+        pipeline.tables.append(Table.of(source.type, shape, source.contents))
+    else:
+        stored = "bool" if source.type == "bool" else f"uint{bits(source.type)}"
+        pipeline.owner.append(np.frombuffer(source.contents, stored).reshape(shape).copy())
+        holder = hl.Buffer(pipeline.owner[-1], f"halide_torch_{label}")
+    lows = [span.low.detail for span in source.box]
+
+    def read(index: tuple[Any, ...]) -> Any:
+        place = [i - low for i, low in zip(index, lows, strict=True)]
+        return hl.reinterpret(element, holder[tuple(place)])
+
+    return read
+
+
+def _constrain(outputs: list[Any], interface: Interface) -> None:
+    for output, argument in zip(outputs, interface.spec.outputs, strict=True):
+        interface.constrain(output.output_buffer(), argument)

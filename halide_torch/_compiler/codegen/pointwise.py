@@ -1,0 +1,129 @@
+"""The CPU and CUDA schedules of pointwise operators, which csrc/pointwise.cpp drives."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import halide as hl
+
+from ..frontend import dtypes
+from ..frontend.interface import Interface
+from .loops import GUARD, fuse
+
+# The launcher merges dimensions and loops over any that remain. A GPU kernel takes more of them
+# itself, since each launch costs microseconds.
+CPU_RANK, GPU_RANK = 2, 4
+
+_ELEMENTS_PER_TASK = 32768
+_LONG_ROW = 256
+_STRIP = (16, 256)
+_THREADS_PER_BLOCK, _WARP = 256, 32
+_ELEMENTS_PER_THREAD = 8
+_MANY_ROWS = 64
+
+
+def schedule_pointwise(
+    results: Sequence[Any], interface: Interface, read: Collection[str], aligned: Any, target: Any
+) -> Any:
+    """Returns the pipeline's output: one Func, so that several results share loads and work."""
+    point = tuple(hl.Var(f"x{index}") for index in range(interface.rank))
+    pairs = list(zip(results, interface.spec.outputs, strict=True))
+    output = hl.Func("stored")
+    output[point] = tuple(
+        dtypes.store(f[point], a.dtype or interface.dtype, target) for f, a in pairs
+    )
+    interface.constrain(output.output_buffers()[0], interface.spec.outputs[0])
+    for buffer in (*interface.buffers.values(), *output.output_buffers()):
+        buffer.dim(0).set_stride(hl.Expr())
+
+    inputs = [buffer for name, buffer in interface.buffers.items() if name in read]
+    if target.has_gpu_feature():
+        _schedule_gpu(output, inputs, aligned)
+    else:
+        computed = dtypes.halide_type(dtypes.computed_in(interface.dtype))
+        _schedule_cpu(output, inputs, target.natural_vector_size(computed))
+    return output
+
+
+def _all(conditions: Sequence[Any]) -> Any:
+    return functools.reduce(operator.and_, conditions)
+
+
+def _schedule_cpu(output: Any, inputs: Sequence[Any], lanes: int) -> None:
+    x, y = output.args()
+    x_task, y_task, task = hl.vars("x_task y_task task")
+    results = output.output_buffers()
+    width, height = results[0].dim(0).extent(), results[0].dim(1).extent()
+    dense = _all([result.dim(0).stride() == 1 for result in results])
+
+    # An input that runs down the columns is read in narrow strips, whose lines stay in the cache.
+    if len(inputs) > 1:
+        crosswise = [(b.dim(1).stride() == 1) & (b.dim(0).stride() > 1) for b in inputs]
+        large = width > _ELEMENTS_PER_TASK // height
+        strips = output.specialize(dense & large & functools.reduce(operator.or_, crosswise))
+        strips.tile(x, y, x_task, y_task, x, y, *_STRIP, GUARD).vectorize(x, lanes, GUARD)
+        strips.fuse(x_task, y_task, task).parallel(task)
+
+    # A task is a piece of one long row, or many short rows. A small tensor is a single task,
+    # which the launcher runs without waking a thread.
+    rows = hl.clamp(_ELEMENTS_PER_TASK // width, 1, height)
+    piece = hl.min((width + lanes - 1) // lanes, _ELEMENTS_PER_TASK // lanes) * lanes
+    output.split(x, x_task, x, piece, GUARD).split(y, y_task, y, rows, GUARD)
+    output.reorder(x, y, x_task, y_task).fuse(x_task, y_task, task).parallel(task)
+    output.specialize((width < 16) & (width % lanes != 0))  # Scalars beat a masked vector.
+
+    def with_strides(pattern: Sequence[int]) -> Any:
+        strides = [b.dim(0).stride() == stride for b, stride in zip(inputs, pattern, strict=True)]
+        return _all([dense, *strides])
+
+    # Two vectors at once overlap their latencies, but only a long row hides their tail.
+    long_rows = with_strides([1] * len(inputs)) & (width >= _LONG_ROW)
+    output.specialize(long_rows).vectorize(x, 2 * lanes, GUARD)
+    output.vectorize(x, lanes, GUARD)
+
+    # Known strides turn gathers into vector loads (1), hoisted broadcasts (0) and shuffles (2).
+    # A scale and a bias per channel are two broadcasts; more cases would only add compile time.
+    most_broadcast = min(2 if len(inputs) <= 3 else 1, max(len(inputs) - 1, 1))
+    patterns = [
+        [int(index not in broadcast) for index in range(len(inputs))]
+        for count in range(most_broadcast + 1)
+        for broadcast in itertools.combinations(range(len(inputs)), count)
+    ]
+    for pattern in (*patterns, [2] * len(inputs)):
+        known = output.specialize(with_strides(pattern))
+        if len(inputs) <= 2:  # So short a loop is bound by its branch.
+            known.unroll(x, 2, GUARD)
+
+
+def _schedule_gpu(output: Any, inputs: Sequence[Any], aligned: Any) -> None:
+    x, y, *outer = output.args()
+    block, thread, lane, element = hl.vars("block thread lane element")
+    results = output.output_buffers()
+    buffers = (*inputs, *results)
+    width, height = results[0].dim(0).extent(), results[0].dim(1).extent()
+    # A vector's loads are all in flight at once. Halide's compiler aborts on float64 vectors.
+    vectors = all(buffer.type().bits() in (16, 32) for buffer in buffers)
+
+    # Contiguous data needs no index arithmetic, and a thread moves four elements in one access.
+    dense = [buffer.dim(0).stride() == 1 for buffer in buffers]
+    one_row = [results[0].dim(index).extent() == 1 for index in range(1, GPU_RANK)]
+    flat = output.specialize(_all([aligned, *dense, *one_row]))
+    if vectors:
+        flat.split(x, x, element, 4, GUARD).vectorize(element)
+        for buffer in buffers:
+            buffer.set_host_alignment(16)  # Only a dense vector relies on it.
+    flat.gpu_tile(x, block, thread, _THREADS_PER_BLOCK, GUARD)
+
+    # Otherwise the divisions that find a thread's place cost more than its memory traffic, so it
+    # takes several elements: a warp apart along a row if the rows are few, or else down a column.
+    few_rows = output.specialize((width >= _WARP * _ELEMENTS_PER_THREAD) & (height < _MANY_ROWS))
+    few_rows.split(x, x, lane, _WARP, GUARD).split(x, x, element, _ELEMENTS_PER_THREAD, GUARD)
+    output.split(y, y, element, _ELEMENTS_PER_THREAD, GUARD)
+    for stage, loops in ((few_rows, [lane, x, y, *outer]), (output, [x, y, *outer])):
+        # Only a grid's first dimension is long enough for every shape.
+        fuse(stage.reorder(element, *loops), loops, x)
+        stage.gpu_tile(x, block, thread, _THREADS_PER_BLOCK, GUARD).never_partition_all()
+        if vectors:
+            stage.vectorize(element)

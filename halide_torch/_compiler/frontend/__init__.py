@@ -1,0 +1,1 @@
+"""Reads a generator into a Program. The only place that knows Halide's private names."""

@@ -1,0 +1,201 @@
+"""Checks what `@ht.operator` was given, and turns it into a spec."""
+
+import keyword
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import halide as hl
+
+from ..._spec.operators import FLOATING_DTYPES, POINTWISE, Argument, DerivativePath, OperatorSpec
+from ..._spec.signature import Signature
+from . import hooks
+from .dtypes import TYPES
+
+# With the devices for which each can schedule.
+AUTOSCHEDULERS = {
+    "Adams2019": ("cpu",),
+    "Mullapudi2016": ("cpu",),
+    "Li2018": ("cpu", "cuda"),
+    "Anderson2021": ("cuda",),
+}
+
+
+@dataclass(frozen=True)
+class Partials:
+    """The derivatives of a sum of products, which need only add and mul at any order.
+
+    `factors` gives each tensor's partial derivative: another input's name, or None for 1.
+    `first_order` is a `backward=` whose kernels take over the ordinary backward pass.
+    """
+
+    factors: Mapping[str, str | None]
+    first_order: Any = False
+
+
+@dataclass(frozen=True)
+class Declaration:
+    spec: OperatorSpec
+    generator: Any
+    backward: Any  # A generator, or None.
+    schedule: str | None
+    sources: tuple[Path, ...]
+    libraries: tuple[str, ...]
+
+    def author(self, path: DerivativePath) -> Any:
+        """The generator that this derivative starts from."""
+        return self.backward if path and self.backward else self.generator
+
+    def schedules_itself(self, path: DerivativePath) -> bool:
+        has_method = hasattr(self.author(path), "schedule")
+        return self.schedule == "manual" or (self.schedule is None and has_method)
+
+    def autoscheduler(self, target: str) -> str | None:
+        device = "cuda" if target == "cuda" else "cpu"
+        return self.schedule if device in AUTOSCHEDULERS.get(self.schedule or "", ()) else None
+
+
+def declare(
+    generator: Any,
+    signature: Signature,
+    backward: Any,
+    schedule: str | None,
+    dtypes: Iterable[object] | None,
+    sources: Iterable[str | os.PathLike[str]],
+    libraries: Iterable[str],
+) -> Declaration:
+    partials = backward if isinstance(backward, Partials) else None
+    if partials:
+        backward = partials.first_order
+    hand_written = None if backward is None or backward is False else backward
+    # First, so that a corrected definition can follow a rejected one.
+    hooks.allow_redefinition(generator)
+    hooks.allow_redefinition(hand_written)
+
+    _check_generator(generator, "@ht.operator goes above @hl.generator, and")
+    name = (hooks.generator_name(generator) or "").rpartition(".")[2]
+    if not (name.isidentifier() and name.isascii()) or keyword.iskeyword(name):
+        raise ValueError(f"the generator's name must be an identifier, got {name!r}")
+    if schedule not in (None, "manual", *AUTOSCHEDULERS):
+        choices = ", ".join(map(repr, (None, "manual", *AUTOSCHEDULERS)))
+        raise ValueError(f"{name}: schedule must be one of {choices}, got {schedule!r}")
+
+    inputs, outputs = _arguments(generator, signature)
+    gradient: Literal["derived", "manual", "partials", "none"]
+    if backward is False:
+        gradient = "partials" if partials else "none"
+    else:
+        gradient = "manual" if hand_written else "derived"
+    self_scheduled = schedule or any(hasattr(g, "schedule") for g in (generator, hand_written))
+    spec = OperatorSpec(
+        # `muladd_Tensor` with `_overload = "Tensor"` is muladd.Tensor.
+        name=name.removesuffix(f"_{overload}") if (overload := _overload(generator)) else name,
+        overload=overload,
+        inputs=inputs,
+        outputs=outputs,
+        dtypes=_dtype_names(name, dtypes),
+        gradient=gradient,
+        partials=tuple(map(partials.factors.get, signature.inputs)) if partials else None,
+        strided=outputs[0].dims == POINTWISE and not self_scheduled and not sources,
+    )
+    if hand_written:
+        _check_backward(hand_written, spec)
+    return Declaration(
+        spec, generator, hand_written, schedule, _source_paths(generator, sources), tuple(libraries)
+    )
+
+
+def _overload(generator: Any) -> str:
+    return str(vars(generator.__base__).get("_overload", ""))
+
+
+def _check_generator(generator: Any, context: str) -> None:
+    if not hooks.generator_name(generator):
+        raise TypeError(f"{context} needs an @hl.generator class, got {generator!r}")
+    if generator.configure is not hl.Generator.configure:
+        raise TypeError(f"{generator.__name__}: configure() is not supported; declare the buffers")
+
+
+def _arguments(
+    generator: Any, signature: Signature
+) -> tuple[tuple[Argument, ...], tuple[Argument, ...]]:
+    inputs: list[Argument] = []
+    outputs: list[Argument] = []
+    members = hooks.declared_members(generator)
+    for side, kind in ((signature.inputs, hl.InputBuffer), (signature.outputs, hl.OutputBuffer)):
+        declared = [name for name, (member, _, _) in members.items() if isinstance(member, kind)]
+        for name in side:
+            if name not in declared:
+                problem = f"the generator has no {kind.__name__} '{name}', only {declared}"
+                signature.fail(problem, name)
+        for name in declared:
+            if name not in side:
+                signature.fail(f"the generator's {kind.__name__} '{name}' is missing", name)
+        if declared != list(side):
+            misplaced = next(a for a, b in zip(side, declared, strict=True) if a != b)
+            signature.fail(f"the generator's order is {', '.join(declared)}", misplaced)
+
+    for name, (member, halide_type, rank) in members.items():
+        dims = (signature.inputs | signature.outputs).get(name)
+        if dims == POINTWISE and rank != -1:
+            signature.fail(f"[...] needs '{name}' declared with None dimensions, not {rank}", name)
+        if dims is not None and dims != POINTWISE and rank not in (-1, len(dims)):
+            problem = f"'{name}' has {len(dims)} dimensions here and {rank} in the generator"
+            signature.fail(problem, name)
+        dtype = None if halide_type is None else _dtype_of(name, halide_type, dims is None)
+        is_output = isinstance(member, hl.OutputBuffer)
+        (outputs if is_output else inputs).append(Argument(name, dims, dtype))
+    return tuple(inputs), tuple(outputs)
+
+
+def _dtype_of(name: str, halide_type: Any, scalar: bool) -> str:
+    for dtype, candidate in TYPES.items():
+        if candidate == halide_type and dtype != "float16":
+            return dtype
+    advice = "float32" if scalar else "None, which takes half types and computes in float32"
+    raise ValueError(f"'{name}' cannot be declared as {halide_type}; use {advice}")
+
+
+def _dtype_names(name: str, dtypes: Iterable[object] | None) -> tuple[str, ...]:
+    if dtypes is None:
+        return FLOATING_DTYPES
+    names = {str(dtype).removeprefix("torch.") for dtype in dtypes}
+    if not names or not names <= set(FLOATING_DTYPES):
+        raise ValueError(f"{name}: dtypes must be among {FLOATING_DTYPES}, got {sorted(names)}")
+    return tuple(dtype for dtype in FLOATING_DTYPES if dtype in names)
+
+
+def backward_members(spec: OperatorSpec) -> tuple[dict[str, Argument], dict[str, Argument]]:
+    """The inputs and outputs of a hand-written backward generator."""
+    upstream = {f"d_{output.name}": output for output in spec.outputs if output.floating}
+    gradients = {f"d_{tensor.name}": tensor for tensor in spec.tensors if tensor.floating}
+    return {argument.name: argument for argument in spec.inputs} | upstream, gradients
+
+
+def _check_backward(backward: Any, spec: OperatorSpec) -> None:
+    _check_generator(backward, f"{spec.name}: backward, unless None or False,")
+    inputs, outputs = backward_members(spec)
+    members = hooks.declared_members(backward)
+    if list(members) != [*inputs, *outputs]:
+        raise ValueError(
+            f"{spec.name}: the backward generator must declare the inputs {list(inputs)} and the "
+            f"outputs {list(outputs)}, got {list(members)}"
+        )
+    for name, (_, halide_type, rank) in members.items():
+        expected = (inputs | outputs)[name]
+        if halide_type is not None and _dtype_of(name, halide_type, False) != expected.dtype:
+            raise ValueError(f"{spec.name}: '{name}' must have the type of '{expected.name}'")
+        if expected.dims is not None and rank not in (-1, len(expected.dims)):
+            raise ValueError(f"{spec.name}: '{name}' must have the rank of '{expected.name}'")
+
+
+def _source_paths(generator: Any, sources: Iterable[str | os.PathLike[str]]) -> tuple[Path, ...]:
+    """Relative paths start at the file that defines the generator."""
+    folder = Path(generator.generate.__code__.co_filename).parent
+    paths = tuple((folder / source).resolve() for source in sources)
+    for path in paths:
+        if not path.is_file():
+            raise FileNotFoundError(f"{generator.__name__}: no such source file: {path}")
+    return paths

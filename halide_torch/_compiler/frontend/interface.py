@@ -1,0 +1,58 @@
+"""A kernel's parameters: as a Program names them, and as Halide's objects."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import halide as hl
+
+from ..._spec.operators import Argument, OperatorSpec
+from ..._spec.signature import evaluate
+from ..ir.expr import Expr, size
+from ..ir.intervals import first
+from ..ir.program import Box, Input
+from . import dtypes, hooks
+
+
+class Interface:
+    """`spec` is that of the kernel's derivative. `rank` is for pointwise operators."""
+
+    def __init__(self, spec: OperatorSpec, dtype: str, rank: int) -> None:
+        self.spec, self.dtype, self.rank = spec, dtype, rank
+        self.extents: dict[str, Any] = {}  # The signature's symbols.
+        self.buffers: dict[str, Any] = {}
+        self.scalars = {
+            s.name: hl.Param(dtypes.halide_type(self.type_of(s)), s.name) for s in spec.scalars
+        }
+        for tensor in spec.tensors:
+            stored = dtypes.storage_type(tensor.dtype or dtype)
+            self.buffers[tensor.name] = hl.ImageParam(stored, len(self.dims(tensor)), tensor.name)
+            self.constrain(self.buffers[tensor.name], tensor)
+
+    def dims(self, argument: Argument) -> tuple[str, ...]:
+        if self.spec.pointwise:
+            return tuple(f"D{index}" for index in range(self.rank))
+        return argument.dims or ()
+
+    def type_of(self, argument: Argument) -> str:
+        return dtypes.computed_in(argument.dtype or self.dtype)
+
+    def box(self, argument: Argument) -> Box:
+        symbols: Mapping[str, Expr] = {symbol: size(symbol) for symbol in self.extents}
+        return tuple(first(evaluate(dim, symbols)) for dim in reversed(self.dims(argument)))
+
+    def input(self, tensor: Argument) -> Input:
+        return Input(self.type_of(tensor), self.box(tensor))
+
+    def constrain(self, buffer: Any, argument: Argument) -> None:
+        """Tells Halide what the run time has checked."""
+        for index in range(buffer.dimensions()):
+            buffer.dim(index).set_min(0)
+        for index, dimension in enumerate(reversed(self.dims(argument))):
+            if dimension in self.extents or dimension.isdigit():
+                buffer.dim(index).set_extent(evaluate(dimension, self.extents))
+            elif dimension.isidentifier():
+                self.extents[dimension] = buffer.dim(index).extent()
+
+    def arguments(self, buffers: list[Any]) -> list[Any]:
+        """For Halide's compiler, with these before the scalars."""
+        return [hooks.as_argument(each) for each in (*buffers, *self.scalars.values())]

@@ -1,0 +1,1 @@
+"""The Program: a formula as data. Imports neither Halide nor torch."""

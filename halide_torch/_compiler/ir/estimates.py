@@ -1,0 +1,112 @@
+"""Indices as numbers, for choices that affect speed and never values."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+from .expr import BOUNDARIES, Expr
+from .intervals import Span
+from .program import Program
+
+Interval: TypeAlias = tuple[float, float]
+EVERYWHERE: Interval = (-math.inf, math.inf)
+
+_LONG, _SHORT, _SCALAR = 256, 16, 4
+
+
+class Estimates:
+    """Typical values of the sizes. Those in `ceilings` are also sure not to be exceeded."""
+
+    def __init__(self, sizes: Mapping[str, int], ceilings: Iterable[str] = ()) -> None:
+        self.sizes, self._ceilings = sizes, set(ceilings)
+        self._fixed: dict[Expr, Interval] = {}
+
+    @staticmethod
+    def guess(program: Program) -> "Estimates":
+        """The main input's sizes are long, and those of the outputs; a filter's taps are not."""
+        main = max((source.box for source in program.inputs.values()), key=len, default=())
+        spans = [*main, *(span for output in program.outputs for span in output.box)]
+        return Estimates({s.extent.detail: _LONG for s in spans if s.extent.op == "size"})
+
+    def range(self, span: Span) -> Interval:
+        low, high = self.interval(span.low, {})[0], self.interval(span.high, {})[1]
+        return (low, max(high, low)) if math.isfinite(high - low) else (0, _LONG - 1)
+
+    def extent(self, span: Span) -> float:
+        return length(self.range(span))
+
+    def points(self, box: Iterable[Span]) -> float:
+        return math.prod(map(self.extent, box))
+
+    def most(self, span: Span) -> float:
+        """An extent that the span never exceeds."""
+        if not span.bounded:
+            return math.inf
+        limits: dict[Expr, Interval] = {}
+        for leaf in _leaves(span.extent):
+            capped = leaf.op == "size" and leaf.detail in self._ceilings
+            limits[leaf] = (0, self.sizes[leaf.detail]) if capped else EVERYWHERE
+        return Estimates({}).interval(span.extent, limits)[1]
+
+    def interval(self, e: Expr, known: dict[Expr, Interval]) -> Interval:
+        """`known` holds the variables' intervals, and collects the rest."""
+        if e in known:
+            return known[e]
+        memo = known if e.variables or e.data else self._fixed
+        if e not in memo:
+            low, high = self._derive(e, known)
+            memo[e] = EVERYWHERE if math.isnan(low) or math.isnan(high) else (low, high)
+        return memo[e]
+
+    def _derive(self, e: Expr, known: dict[Expr, Interval]) -> Interval:
+        if e.op in ("const", "size", "scalar"):
+            value = e.detail if e.op == "const" else self.sizes.get(e.detail, _SHORT)
+            return (_SCALAR, _SCALAR) if e.op == "scalar" else (value, value)
+        if e.op not in _FOLLOWED:
+            return EVERYWHERE
+        a, *others = (self.interval(arg, known) for arg in e.args)
+        if e.op in ("select", "mux"):
+            return min(low for low, _ in others), max(high for _, high in others)
+        if not others:
+            return a
+        b = others[0]
+        if e.op in (*BOUNDARIES, "promise"):
+            low, high = b[0], max(others[1][1], b[0])
+            inside = e.op in ("clamp", "promise") or low <= a[0] <= a[1] <= high
+            return (min(max(a[0], low), high), max(min(a[1], high), low)) if inside else (low, high)
+        if e.op == "mod":
+            return 0, max(abs(b[0]), abs(b[1]), 1) - 1
+        if e.op == "div" and (b[0] <= 0 <= b[1] or not all(map(math.isfinite, (*a, *b)))):
+            return EVERYWHERE
+        corners = [_CORNERS[e.op](p, q) for p in a for q in b]
+        return EVERYWHERE if any(map(math.isnan, corners)) else (min(corners), max(corners))
+
+
+_CORNERS = {
+    "add": lambda p, q: p + q,
+    "sub": lambda p, q: p - q,
+    "mul": lambda p, q: p * q,
+    "div": lambda p, q: p // q,
+    "min": min,
+    "max": max,
+}
+_FOLLOWED = {
+    *_CORNERS,
+    *BOUNDARIES,
+    "mod",
+    "select",
+    "mux",
+    "promise",
+    "likely",
+    "cast",
+    "floor",
+    "ceil",
+}
+
+
+def length(interval: Interval) -> float:
+    return interval[1] - interval[0] + 1
+
+
+def _leaves(e: Expr) -> set[Expr]:
+    return {e} if e.op in ("size", "scalar") else set().union(*map(_leaves, e.args))

@@ -1,0 +1,188 @@
+"""Takes a Program as a generator spelled it, and gives the form that every spelling shares."""
+
+import collections
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from .expr import Expr, cast, const, every, is_float, node, select, walk
+from .expr import replace as replaced
+from .inlining import inlined_into, reindexed
+from .intervals import LARGEST_INDEX, first
+from .printer import expression_text
+from .program import (
+    Builder,
+    Program,
+    Requirement,
+    Stage,
+    Update,
+    Values,
+    at,
+    identity,
+    own,
+    rewrite,
+)
+from .regions import tidied, with_boxes
+from .simplify import simplify
+
+_EXTREMES = ("min", "max", "torch_min", "torch_max")
+
+
+def normalize(program: Program) -> Program:
+    """Only the outputs of `program` need boxes."""
+    program = rewrite(program, _canonical)
+    while unbounded := _unbounded(program):
+        program = _inline(program, lambda load: load.detail[0] in unbounded)
+    program = with_boxes(program)
+    program = replace(
+        program,
+        stages={name: tidied(stage) for name, stage in program.stages.items()},
+        outputs=tuple(map(tidied, program.outputs)),
+    )
+    program = with_boxes(_inline(program, _in_readers_order(program)))
+    return replace(program, requirements=(*program.requirements, *_index_limits(program)))
+
+
+def _canonical(builder: Builder, _: str, stage: Stage) -> Values:
+    update = stage.update
+    if stage.extern or (stage.pinned and not update):
+        return builder.define(stage)
+    if update is None:
+        return tuple(builder.map(value, stage.ranges, stage.label) for value in stage.values)
+    if stage.pinned:  # The buffer is then a copy, so that the update can take any form.
+        values = _canonical(builder, _, replace(stage, pinned=False))
+        return builder.define(replace(stage, values=values, update=None))
+    if any(e.op == "scatter_gather" for e in walk(stage.expressions())):
+        return builder.define(stage)
+    if not update.loops:
+        return _canonical(builder, _, _as_map(stage, update))
+    combined = [_combining(update, component) for component in range(len(update.values))]
+    if None in combined:
+        return _define(builder, stage)
+    return tuple(
+        _combined(builder, replace(stage, values=(initial,), update=part))
+        for initial, part in zip(stage.values, combined, strict=True)
+    )
+
+
+def _define(builder: Builder, stage: Stage) -> Values:
+    if stage.is_pointwise:  # This drops the axes that it does not vary along.
+        return reindexed(builder, stage, stage.axes, stage.ranges)
+    return builder.define(stage)
+
+
+def _combined(builder: Builder, stage: Stage) -> Expr:
+    update = stage.update
+    assert update
+    (term,) = update.values
+    if term.op != "rank" or update.combine != "max":
+        return _define(builder, stage)[0]
+    # ht.math.amax takes the maximum of integers that sort as the floats do.
+    update = replace(update, values=term.args, combine="torch_max")
+    initial = identity("max", term.args[0].type)
+    return node(
+        "rank", term.type, _define(builder, replace(stage, values=(initial,), update=update))
+    )
+
+
+def _as_map(stage: Stage, update: Update) -> Stage:
+    """An update of one step writes no point twice, so it is a choice between old and new."""
+    before: dict[Expr, Expr] = {}
+    for read in stage.own_reads():
+        before[read] = at(stage.values[read.detail], [replaced(i, before) for i in read.args])
+    here = every(axis.equals(index) for axis, index in zip(stage.axes, update.place, strict=True))
+    pairs = zip(update.values, stage.values, strict=True)
+    values = (replaced(select(here & update.where, new, old), before) for new, old in pairs)
+    return replace(stage, values=tuple(map(simplify, values)), update=None)
+
+
+def _reads_own(*roots: Expr) -> bool:
+    return any(e.op == "self" for e in walk(roots))
+
+
+def _combining(update: Update, component: int) -> Update | None:
+    """The component as a sum or an extreme of terms that do not depend on it, if it is one."""
+    value, where = update.values[component], update.where
+    old = own(update.place, value.type, component)
+    if value.op == "select" and old in value.args[1:]:
+        condition, then, otherwise = value.args
+        where &= condition if otherwise is old else ~condition
+        value = then if otherwise is old else otherwise
+    if value.op in _EXTREMES and old in value.args:
+        combine, term = value.op, value.args[value.args[0] is old]
+    else:
+        combine, term = "add", _added_to(old, value) or old
+    if value.type == "bool" or _reads_own(term, where, *update.place):
+        return None
+    return replace(update, values=(term,), where=simplify(where), combine=combine)
+
+
+def _added_to(old: Expr, value: Expr) -> Expr | None:
+    """`value - old`, if `old` is one of the summands of `value`."""
+    if value.op not in ("add", "sub"):
+        return None
+    a, b = value.args
+    if a is old:
+        return b if value.op == "add" else -b
+    if (rest := _added_to(old, a)) is not None:
+        return value.with_args((rest, b))
+    if value.op == "add" and b is old:
+        return a
+    rest = _added_to(old, b) if value.op == "add" else None
+    return None if rest is None else a + rest
+
+
+def _unbounded(program: Program) -> set[str]:
+    """Stages that no buffer could hold, such as a boundary condition read at places from data."""
+    stages = with_boxes(program, pinned=first(1)).stages
+    return {
+        name
+        for name, stage in stages.items()
+        if stage.is_pointwise and not all(span.bounded for span in stage.box)
+        if any(
+            load.detail[0] == name and not all(index.op == "var" for index in load.args)
+            for reader in program.every_stage()
+            for load in reader.loads()
+        )
+    }
+
+
+def _inline(program: Program, chosen: Callable[[Expr], bool]) -> Program:
+    builder = Builder(program.stages)
+    for name, stage in program.stages.items():
+        builder.stages[name] = inlined_into(builder, stage, chosen)
+    return builder.finish(program, [inlined_into(builder, o, chosen) for o in program.outputs])
+
+
+def _in_readers_order(program: Program) -> Callable[[Expr], bool]:
+    """`hl.sum` orders its axes as they happen to appear, and `+=` as the author did."""
+    uses = collections.defaultdict(set)
+    for number, reader in enumerate(program.every_stage()):
+        for load in reader.loads():
+            uses[load.detail[0]].add((number, load.args))
+
+    def chosen(load: Expr) -> bool:
+        stage = program.stages.get(load.detail[0])
+        return (
+            bool(stage and stage.update and stage.is_pointwise)
+            and len(uses[load.detail[0]]) == 1
+            and len({index for index in load.args if index.op == "var"}) == len(load.args)
+        )
+
+    return chosen
+
+
+def _index_limits(program: Program) -> Iterator[Requirement]:
+    """Halide assumes that its 32-bit indices never overflow, and reads out of bounds if they do."""
+    indices = [
+        index
+        for stage in program.every_stage()
+        for access in (*(load.args for load in stage.loads()), stage.update and stage.update.place)
+        for index in access or ()
+    ]
+    for e in walk(indices, lambda e: () if e.op == "load" or is_float(e.type) else e.args):
+        rounded = e.op == "cast" and is_float(e.args[0].type) and not (e.data or e.variables)
+        if rounded or (e.op == "scalar" and e.type[-2:] in ("32", "64") and not is_float(e.type)):
+            wide, limit = cast("float64", e), const(LARGEST_INDEX, "float64")
+            name = expression_text(e) if rounded else e.detail
+            message = f"'{name}' is part of an index, so it must lie within 2**30 of zero"
+            yield Requirement(simplify((wide > -limit) & (wide < limit)), (message,))

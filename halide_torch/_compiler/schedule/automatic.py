@@ -1,0 +1,112 @@
+"""The schedule of a formula that has none. Sizes guide it, and it is right at any size."""
+
+import math
+from dataclasses import replace
+
+from ..ir.estimates import Estimates
+from ..ir.expr import TRUE, Expr, bits, conjuncts, every, select
+from ..ir.folds import Fold
+from ..ir.program import Program, Stage, identity
+from ..ir.regions import confined, tidied
+from .borders import with_borders_marked
+from .costs import CACHED_ELEMENTS, THROUGH_CACHE, THROUGH_MEMORY
+from .plan import Machine, Placement, Schedule, Stages, stages_of, with_stages
+from .storage import stored_stages
+from .sums import in_blocks
+from .tiles import Tiler
+from .vectors import Vectorizer
+
+_OVERSIZE = 4  # Times the elements of all the tensors.
+_SERIAL_STEPS = 16
+
+
+def inline_schedule(program: Program, estimates: Estimates, derived: bool) -> Schedule:
+    """For a pointwise operator, whose loops are the same whatever it computes."""
+    program = _settled(program, stored_stages(program, estimates, lambda _: math.inf), derived)
+    return Schedule(program, {})
+
+
+def automatic_schedule(
+    program: Program, estimates: Estimates, machine: Machine, derived: bool
+) -> Schedule:
+    """Hopes that each buffer will fit in a tile, and thinks again about those that do not."""
+    tensors = (*program.inputs.values(), *program.outputs)
+    most = max(_OVERSIZE * sum(estimates.points(t.box) for t in tensors), CACHED_ELEMENTS)
+    costs: dict[str, float] = {}
+    while True:
+        stages = stored_stages(program, estimates, lambda name: costs.get(name, THROUGH_CACHE))
+        schedule = _placed(_settled(program, stages, derived), estimates, machine)
+        surprises = {
+            name: math.inf if points > most else 2 * THROUGH_MEMORY
+            for name, stage in schedule.program.stages.items()
+            if name in program.stages and name not in costs and stage.is_map
+            if schedule.placements[name].host is None
+            if (points := estimates.points(stage.box)) > CACHED_ELEMENTS
+        }
+        costs |= surprises
+        again = stored_stages(program, estimates, lambda name: costs.get(name, THROUGH_CACHE))
+        if not surprises or again.keys() == stages.keys():
+            return _finished(schedule, estimates)
+
+
+def _settled(program: Program, stages: Stages, derived: bool) -> Program:
+    program = with_stages(program, {name: tidied(stage) for name, stage in stages.items()})
+    return confined(program) if derived else program
+
+
+def _placed(program: Program, estimates: Estimates, machine: Machine) -> Schedule:
+    vectorizer = Vectorizer(program, estimates, machine)
+    for name, stage in stages_of(program).items():
+        vectorizer.add(name, stage, is_output=name not in program.stages)
+    stages, placements = vectorizer.stages, vectorizer.placements
+    if machine.gpu:
+        placements = {
+            name: Placement(unrolled=False, atomic=_scatters(s, estimates))
+            for name, s in stages.items()
+        }
+    else:
+        placements = Tiler(program, stages, placements, estimates).placements()
+    return Schedule(with_stages(program, stages), placements)
+
+
+def _scatters(stage: Stage, estimates: Estimates) -> bool:
+    """Whether a GPU should give the steps to many threads. Halide has no narrow atomics."""
+    update = stage.update
+    if not update or update.combine != "add" or bits(stage.values[0].type) < 32:
+        return False
+    if update.pure:  # Those axes give it threads, so a few steps may stay in order.
+        return estimates.points(update.loops) > _SERIAL_STEPS or any(i.data for i in update.place)
+    return math.prod(map(estimates.most, update.loops)) > _SERIAL_STEPS
+
+
+def _finished(schedule: Schedule, estimates: Estimates) -> Schedule:
+    program, stages = schedule.program, {}
+    for name, stage in stages_of(program).items():
+        placement = schedule.placements[name]
+        stage = stage.transform(lambda e: in_blocks(e, estimates, program.confined))
+        if placement.width > 1:
+            if program.confined:
+                stage = _without_branches(stage, stage.axes[placement.axis])
+            stage = with_borders_marked(stage, placement.axis, placement.width, estimates)
+        stages[name] = stage
+    return replace(schedule, program=with_stages(program, stages))
+
+
+def _without_branches(stage: Stage, variable: Expr) -> Stage:
+    """A condition that differs along a vector chooses between values, and is not a jump."""
+
+    def parted(where: Expr, term: Expr, combine: str) -> tuple[Expr, Expr]:
+        varying = [c for c in conjuncts(where) if variable in c.variables and c.op != "guard"]
+        term = select(every(varying), term, identity(combine, term.type))
+        return every(c for c in conjuncts(where) if c not in varying), term
+
+    def change(e: Expr) -> Expr:
+        if e.op != "fold" or not (fold := Fold.of(e)).combine or fold.where is TRUE:
+            return e
+        where, term = parted(fold.where, fold.values[0], fold.combine)
+        return replace(fold, values=(term,), where=where).results()[0].args[0]
+
+    if (update := stage.update) and update.combine:
+        where, term = parted(update.where, update.values[0], update.combine)
+        stage = replace(stage, update=replace(update, values=(term,), where=where))
+    return stage.transform(change)

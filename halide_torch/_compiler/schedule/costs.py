@@ -1,0 +1,81 @@
+"""A rough count of work. The unit is one addition for one element."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from ..ir.estimates import Estimates
+from ..ir.expr import Expr, walk
+from ..ir.folds import Fold
+from ..ir.program import Stage
+
+THROUGH_CACHE, THROUGH_MEMORY = 4.0, 30.0  # To write an element, or to read it.
+CACHED_ELEMENTS = 1 << 17
+
+_FREE = ("const", "var", "size", "scalar", "loop", "result", "state", "likely")
+_LIBRARY_CALLS = "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"
+_WORK = {
+    **dict.fromkeys(("div", "mod", "sqrt", "scale", "meet", "torch_max", "torch_min"), 4),
+    **dict.fromkeys(("exp", "log", "fast_exp", "fast_log", "fast_sin", "fast_cos", "erf"), 20),
+    **dict.fromkeys(("torch_exp", "torch_log", "sigmoid", "pow"), 30),
+    **dict.fromkeys(_LIBRARY_CALLS.split(), 200),
+}
+
+
+def work(e: Expr) -> float:
+    if e.op in _FREE or not (e.data or (e.variables and e.type not in ("int32", "bool"))):
+        return 0  # Indices are nearly free: most are the same for a whole vector.
+    return _WORK.get(e.op, 1)
+
+
+def steps(stage: Stage, estimates: Estimates) -> float:
+    """How often its update runs."""
+    update = stage.update
+    assert update
+    return estimates.points((*update.loops, *(stage.box[d] for d in update.pure)))
+
+
+def evaluations(
+    stage: Stage, estimates: Estimates, is_loop: Callable[[Expr], bool] = lambda _: False
+) -> Iterator[tuple[Expr, float]]:
+    """Each subexpression, with how often it is computed."""
+    roots = (*stage.values, *(stage.extern.arguments if stage.extern else ()))
+    yield from visits(roots, estimates.points(stage.box), estimates, is_loop)
+    if update := stage.update:
+        roots = (*update.place, update.where, *update.assigned())
+        yield from visits(roots, steps(stage, estimates), estimates, is_loop)
+
+
+def visits(
+    roots: Iterable[Expr],
+    count: float,
+    estimates: Estimates,
+    is_loop: Callable[[Expr], bool] = lambda _: False,
+    around: Sequence[Fold] = (),
+) -> Iterator[tuple[Expr, float]]:
+    """`is_loop` names the reads that a fold may take the place of."""
+    for e in walk(roots, lambda e: () if e.op == "fold" else e.args):
+        # LLVM moves what does not change out of a loop, unless it is a loop itself.
+        inside = list(around)
+        while (
+            inside
+            and e.variables.isdisjoint(inside[-1].loops)
+            and e.op != "fold"
+            and not is_loop(e)
+        ):
+            inside.pop()
+        yield e, count * math.prod(estimates.points(fold.loops.values()) for fold in inside)
+        if e.op == "fold":
+            fold = Fold.of(e)
+            yield from visits(fold.initial, count, estimates, is_loop, around)
+            yield from visits(
+                (*fold.assigned(), fold.where), count, estimates, is_loop, (*around, fold)
+            )
+
+
+def total_work(stage: Stage, estimates: Estimates) -> float:
+    return math.fsum(work(e) * count for e, count in evaluations(stage, estimates))
+
+
+def transfer(elements: float) -> float:
+    """For each element of a buffer of this size."""
+    return THROUGH_CACHE if elements <= CACHED_ELEMENTS else THROUGH_MEMORY

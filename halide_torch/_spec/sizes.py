@@ -1,0 +1,19 @@
+"""Groups a call's sizes into the classes that kernels are scheduled for."""
+
+import math
+from collections.abc import Mapping
+from typing import TypeAlias
+
+# Symbols with the power of four that each does not exceed, or with 0. A kernel is right for the
+# calls in its class, and the one for () is right for all.
+SizeClass: TypeAlias = tuple[tuple[str, int], ...]
+
+UNLIMITED = 4**8  # Stands for every larger size too.
+_WORTH_A_KERNEL = 1 << 18  # The product of the sizes.
+
+
+def size_class(sizes: Mapping[str, int]) -> SizeClass:
+    if math.prod(sizes.values()) < _WORTH_A_KERNEL:
+        return tuple((symbol, 0) for symbol, size in sizes.items() if not size)
+    powers = (4 ** (((size - 1).bit_length() + 1) // 2) for size in sizes.values())
+    return tuple(zip(sizes, (min(power, UNLIMITED) for power in powers), strict=True))

@@ -1,0 +1,29 @@
+"""A quick share of the random programs. A refusal fails them, as a wrong value does."""
+
+import pytest
+
+from .random_programs import check, recipe
+
+pytestmark = pytest.mark.compiler
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_on_the_cpu(seed):
+    check(recipe(seed))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", range(10, 14))
+def test_on_cuda(seed):
+    check(recipe(seed), "cuda", [(1, 1), (3, 5)])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("warped", "strided_mirror_image", "argmin", "online_softmax", "product_through_zeros"),
+        *("scan_in_two_dimensions", "complex_product", "irregular_scan", "scatter_maximum"),
+    ],
+)
+def test_each_way_to_differentiate(name):
+    check([(name, 0, 1, 2, False)])
