@@ -1,10 +1,5 @@
-"""Operators from @ht.operator with no schedule written: speed, and the cost of the first call."""
+"""Operators from @ht.operator with no schedule written, beside torch.compile."""
 
-import os
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -135,31 +130,9 @@ def speed_row(name: str, contenders: dict[str, Callable[[], object]]) -> list[st
     return [name, f"{time_taken * 1e3:.1f}", f"{best * 1e3:.1f}", f"{best / time_taken:.1f}"]
 
 
-def first_call(compiled: bool) -> None:
-    function: Any = torch.compile(torch_sharpen) if compiled else sharpen
-    image = torch.rand(3, 256, 256, requires_grad=True)
-    start = time.perf_counter()
-    torch.autograd.grad(function(image, 0.5).sum(), image)
-    print(time.perf_counter() - start)
-
-
-def first_call_row(name: str, compiled: bool) -> list[str]:
-    script = f"from benchmarks.custom import first_call; first_call({compiled})"
-    with tempfile.TemporaryDirectory() as cache:
-        caches = {"HALIDE_TORCH_CACHE": cache, "TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
-        command, environment = [sys.executable, "-c", script], os.environ | caches
-        times = [float(subprocess.check_output(command, env=environment)) for _ in range(2)]
-    return [name, *(f"{seconds:.2f}" for seconds in times)]
-
-
 def main() -> None:
     print_table(
         "No schedule written, 3 million elements, forward and backward",
         ["Operator", "ours (ms)", "torch.compile (ms)", "times faster"],
         [speed_row(name, contenders) for name, contenders in races("cpu")],
-    )
-    print_table(
-        "sharpen's first forward and backward, in seconds past the imports",
-        ["", "empty cache", "warm cache, new process"],
-        [first_call_row("ours", False), first_call_row("torch.compile", True)],
     )

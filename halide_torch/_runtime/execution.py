@@ -32,6 +32,19 @@ def _check_scalars(spec: OperatorSpec, scalars: Sequence[float]) -> None:
                 )
 
 
+def _empty_dimensions(spec: OperatorSpec, tensors: Sequence[Tensor]) -> dict[str, int]:
+    """An upstream gradient's may be an expression, such as N - 2."""
+    pairs = [] if spec.pointwise else zip(spec.tensors, tensors, strict=True)
+    return {
+        dimension: 0
+        for argument, tensor in pairs
+        for dimension, size in zip(
+            reversed(argument.dims or ()), reversed(tensor.shape), strict=False
+        )
+        if not size
+    }
+
+
 class Executor:
     def __init__(self, spec: OperatorSpec, source: KernelSource) -> None:
         self.spec = spec
@@ -116,9 +129,10 @@ class Executor:
         dtype = _kernel_dtype(self.derivative(path), results)
         target = "cuda" if results.device.type == "cuda" else cpu_variant()
         wanted = KernelId(self.spec.key, path, dtype_name(dtype), target)
-        key = wanted, size_class(results.sizes)
+        sizes = results.sizes | _empty_dimensions(self.derivative(path), tensors)
+        key = wanted, size_class(sizes)
         if (kernel := self._kernels.get(key)) is None:
-            kernel = self._kernels[key] = self.source.find(wanted, results.sizes)
+            kernel = self._kernels[key] = self.source.find(wanted, sizes)
         if watcher := self._watchers.get(path):
             watcher(wanted, kernel)
         if kernel.traits.all_gradients:

@@ -6,6 +6,7 @@
 import random
 import sys
 import time
+from unittest import mock
 
 import torch
 from torch.autograd import forward_ad
@@ -102,12 +103,21 @@ def check(steps, device="cpu", shapes=SHAPES):
         )
 
 
+def check_seed(seed):
+    """Every third gets kernels for its own sizes, as a large call does."""
+    if seed % 3:
+        return check(recipe(seed))
+    shape = random.Random(seed).choice([(2, 70), (70, 3), (17, 19), (1, 33)])
+    with mock.patch("halide_torch._spec.sizes._WORTH_A_KERNEL", 0):
+        check(recipe(seed), shapes=[shape])
+
+
 def main(first, last):
     failures = 0
     for seed in range(first, last + 1):
         start, verdict = time.perf_counter(), "ok"
         try:
-            check(recipe(seed))
+            check_seed(seed)
         except (AssertionError, RuntimeError) as error:
             failures, verdict = failures + 1, f"FAILED {recipe(seed)}\n{error}"
         print(f"{seed}: {time.perf_counter() - start:.0f} s {verdict}", flush=True)

@@ -2,14 +2,14 @@
 
 import pytest
 
-from .random_programs import check, recipe
+from .random_programs import check, check_seed, recipe
 
 pytestmark = pytest.mark.compiler
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_on_the_cpu(seed):
-    check(recipe(seed))
+    check_seed(seed)
 
 
 @pytest.mark.cuda

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..._spec.operators import DerivativePath, OperatorSpec, masked
-from ..._spec.sizes import UNLIMITED, SizeClass
+from ..._spec.sizes import SizeClass, sizes_in
 from ..ir.estimates import Estimates
 from ..ir.expr import Expr, const
 from ..ir.program import Builder, Program, rewrite
@@ -11,14 +11,19 @@ from .gradients import gradients
 
 
 def estimates_for(program: Program, size_class: SizeClass) -> Estimates:
-    sizes = {**Estimates.guess(program).sizes, **dict(size_class)}
-    return Estimates(sizes, [symbol for symbol, size in size_class if size < UNLIMITED])
+    limits = {symbol: sizes_in(ceiling) for symbol, ceiling in size_class}
+    return Estimates({**Estimates.guess(program).sizes, **dict(size_class)}, limits)
 
 
 def derivative(
-    program: Program, spec: OperatorSpec, path: DerivativePath, backward: bool, estimates: Estimates
+    program: Program,
+    spec: OperatorSpec,
+    path: DerivativePath,
+    backward: bool,
+    size_class: SizeClass = (),
 ) -> Program:
     """`program` is the forward pass; or, if `backward`, every first gradient."""
+    estimates = estimates_for(program, size_class)
     if backward:
         outputs = iter(program.outputs)
         by_tensor = [next(outputs) if tensor.floating else None for tensor in spec.tensors]
@@ -28,18 +33,13 @@ def derivative(
         upstream = [tensor.name for tensor in further[len(known) :]]
         wanted = [tensor.name for tensor in masked(known, path[order])]
         program = gradients(program, upstream, wanted, estimates)
-    return _without_empty_inputs(program, estimates) if len(path) > backward else program
+    tensors = spec.derivative(path).tensors
+    empty = {t.name for t in tensors if any((dim, 0) in size_class for dim in t.dims or ())}
+    return _without(program, empty) if empty and len(path) > backward else program
 
 
-def _without_empty_inputs(program: Program, estimates: Estimates) -> Program:
+def _without(program: Program, empty: set[str]) -> Program:
     """A derivative reads a tensor's nearest element where it needs none, and these have none."""
-    if 0 not in estimates.sizes.values():
-        return program
-    empty = {
-        name
-        for name, source in program.inputs.items()
-        if any(estimates.interval(span.extent, {})[1] <= 0 for span in source.box)
-    }
 
     def zero(e: Expr) -> Expr:
         return const(0, e.type) if e.op == "load" and e.detail[0] in empty else e

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._spec.operators import Argument, DerivativePath
 from ..._spec.signature import evaluate
-from ..autodiff.derivatives import derivative, estimates_for
+from ..autodiff.derivatives import derivative
 from ..codegen import pipelines
 from ..errors import BuildError
 from ..frontend.declaration import Declaration
@@ -24,7 +24,7 @@ class Interpreter:
         self._target = hl.get_host_target().with_feature(hl.TargetFeature.StrictFloat)
         backward = bool(path and declaration.backward)
         written = read(declaration, backward, dtype, self._target, 1).program
-        program = derivative(written, declaration.spec, path, backward, estimates_for(written, ()))
+        program = derivative(written, declaration.spec, path, backward)
         self.program = confined(program) if len(path) > backward else program
         self.spec = declaration.spec.derivative(path)
         self.interface = Interface(self.spec, dtype, 1)

@@ -79,8 +79,8 @@ def _cure(limit: Limit) -> str:
 def _resident_megabytes(process: int) -> float:
     """Only Linux tells."""
     with contextlib.suppress(OSError):
-        pages = int(Path(f"/proc/{process}/statm").read_text().split()[1])
-        return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+        _, resident, of_files, *_ = map(int, Path(f"/proc/{process}/statm").read_text().split())
+        return (resident - of_files) * os.sysconf("SC_PAGE_SIZE") / 1e6
     return 0
 
 

@@ -126,7 +126,7 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
 
     def schedule() -> Pipeline:
         estimates = estimates_for(formula.program, request.size_class)
-        program = derivative(formula.program, declaration.spec, path, backward, estimates)
+        program = derivative(formula.program, declaration.spec, path, backward, request.size_class)
         fresh = Interface(spec, dtype, rank)
         if autoscheduler:
             sizes = request.autoschedule_for or {}

@@ -29,28 +29,30 @@ def apply_cpu_schedule(schedule: Schedule, funcs: Funcs) -> None:
         func.compute_at(levels[placement.host or name])
         if placement.axis:
             func.reorder_storage(*_vector_first(defined.axes, placement))
-        _rows(func, _vector_first(defined.axes, placement), placement, [])
+        lanes = _vectorize(func, defined.axes, placement)
+        _order(func, lanes, _vector_first(defined.axes, placement), [])
         if stage.update:
             _steps(defined, stage, placement)
 
 
 def _vector_first(axes: list[Any], placement: Placement) -> list[Any]:
-    return sorted(axes, key=lambda axis: axis is not axes[placement.axis])
+    return [axes[d] for d in sorted(range(len(axes)), key=lambda d: d != placement.axis)]
 
 
 def _tile(func: Any, axes: list[Any], placement: Placement) -> Any:
     """Returns the level at which a tile's producers are computed."""
+    lanes = _vectorize(func, axes, placement)
     inner, outer = [], []
-    for axis in _vector_first(axes, placement):
-        size = placement.tile[next(d for d, other in enumerate(axes) if other is axis)]
-        if size == 1:
-            outer.append(axis)
-            continue
-        inner.append(axis)
+    for d in _vector_first(list(range(len(axes))), placement):
+        size = placement.tile[d]
+        if size != 1:
+            inner.append(axes[d])
         if size is not None:
-            outer.append(hl.Var())
-            func.split(axis, outer[-1], axis, size, GUARD)
-    _rows(func, inner, placement, outer)
+            outer.append(axes[d] if size == 1 else hl.Var())
+        if size not in (1, None):
+            step = placement.width * placement.phases if d == placement.axis else 1
+            func.split(axes[d], outer[-1], axes[d], max(size // step, 1), GUARD)
+    _order(func, lanes, inner, outer)
     if not outer:
         return hl.LoopLevel(func, hl.Var.outermost())
     task = fuse(func, outer, hl.Var())
@@ -58,11 +60,19 @@ def _tile(func: Any, axes: list[Any], placement: Placement) -> Any:
     return hl.LoopLevel(func, task)
 
 
-def _rows(func: Any, inner: list[Any], placement: Placement, outer: list[Any]) -> None:
-    if len(inner) + len(outer) > 1:
-        func.reorder(*inner, *outer)
-    if placement.width > 1:
-        func.vectorize(inner[0], placement.width, GUARD)
+def _vectorize(func: Any, axes: list[Any], placement: Placement) -> list[Any]:
+    """Before any other split, so that only a row's last vector is masked. Returns the new loops."""
+    if placement.width == 1:
+        return []
+    row, lane, phase = axes[placement.axis], hl.Var(), hl.Var()
+    func.split(row, row, lane, placement.width * placement.phases, GUARD)
+    func.split(lane, lane, phase, placement.phases).unroll(phase).vectorize(lane)
+    return [phase, lane]
+
+
+def _order(func: Any, lanes: list[Any], inner: list[Any], outer: list[Any]) -> None:
+    if len(loops := [*lanes, *inner, *outer]) > 1:
+        func.reorder(*loops)
     func.never_partition(inner[1:])
 
 

@@ -175,7 +175,7 @@ def _table_reader(
         pipeline.parameters.append(holder)
         pipeline.tables.append(Table.of(source.type, shape, source.contents))
     else:
-        stored = "bool" if source.type == "bool" else f"uint{bits(source.type)}"
+        stored = {1: "bool", 64: "float64"}.get(bits(source.type), f"uint{bits(source.type)}")
         pipeline.owner.append(np.frombuffer(source.contents, stored).reshape(shape).copy())
         holder = hl.Buffer(pipeline.owner[-1], f"halide_torch_{label}")
     lows = [span.low.detail for span in source.box]

@@ -1,10 +1,10 @@
-"""Indices as numbers, for choices that affect speed and never values."""
+"""Indices as numbers: typical ones, to choose by, and limits, to rely on."""
 
 import math
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
-from .expr import BOUNDARIES, Expr
+from .expr import BOUNDARIES, Expr, walk
 from .intervals import Span
 from .program import Program
 
@@ -15,10 +15,10 @@ _LONG, _SHORT, _SCALAR = 256, 16, 4
 
 
 class Estimates:
-    """Typical values of the sizes. Those in `ceilings` are also sure not to be exceeded."""
+    """Typical values of the sizes, and `limits` that some are sure to lie within."""
 
-    def __init__(self, sizes: Mapping[str, int], ceilings: Iterable[str] = ()) -> None:
-        self.sizes, self._ceilings = sizes, set(ceilings)
+    def __init__(self, sizes: Mapping[str, int], limits: Mapping[str, Interval] = {}) -> None:
+        self.sizes, self._limits = sizes, limits
         self._fixed: dict[Expr, Interval] = {}
 
     @staticmethod
@@ -38,15 +38,23 @@ class Estimates:
     def points(self, box: Iterable[Span]) -> float:
         return math.prod(map(self.extent, box))
 
+    def least(self, span: Span) -> float:
+        return self._possible_extents(span)[0]
+
     def most(self, span: Span) -> float:
-        """An extent that the span never exceeds."""
+        return self._possible_extents(span)[1]
+
+    def _possible_extents(self, span: Span) -> Interval:
         if not span.bounded:
-            return math.inf
-        limits: dict[Expr, Interval] = {}
-        for leaf in _leaves(span.extent):
-            capped = leaf.op == "size" and leaf.detail in self._ceilings
-            limits[leaf] = (0, self.sizes[leaf.detail]) if capped else EVERYWHERE
-        return Estimates({}).interval(span.extent, limits)[1]
+            return EVERYWHERE
+        leaves = (e for e in walk([span.extent]) if e.op in ("size", "scalar"))
+        known = {
+            e: self._limits.get(e.detail, EVERYWHERE) if e.op == "size" else EVERYWHERE
+            for e in leaves
+        }
+        # Rounding is followed well enough for an estimate, but not for a promise.
+        known |= {e: EVERYWHERE for e in walk([span.extent]) if e.op == "cast"}
+        return Estimates({}).interval(span.extent, known)
 
     def interval(self, e: Expr, known: dict[Expr, Interval]) -> Interval:
         """`known` holds the variables' intervals, and collects the rest."""
@@ -67,12 +75,12 @@ class Estimates:
         a, *others = (self.interval(arg, known) for arg in e.args)
         if e.op in ("select", "mux"):
             return min(low for low, _ in others), max(high for _, high in others)
-        if not others:
+        if not others or e.op == "promise":
             return a
         b = others[0]
-        if e.op in (*BOUNDARIES, "promise"):
+        if e.op in BOUNDARIES:
             low, high = b[0], max(others[1][1], b[0])
-            inside = e.op in ("clamp", "promise") or low <= a[0] <= a[1] <= high
+            inside = e.op == "clamp" or low <= a[0] <= a[1] <= high
             return (min(max(a[0], low), high), max(min(a[1], high), low)) if inside else (low, high)
         if e.op == "mod":
             return 0, max(abs(b[0]), abs(b[1]), 1) - 1
@@ -90,23 +98,8 @@ _CORNERS = {
     "min": min,
     "max": max,
 }
-_FOLLOWED = {
-    *_CORNERS,
-    *BOUNDARIES,
-    "mod",
-    "select",
-    "mux",
-    "promise",
-    "likely",
-    "cast",
-    "floor",
-    "ceil",
-}
+_FOLLOWED = {*_CORNERS, *BOUNDARIES, "mod", "select", "mux", "promise", "likely", "cast", "ceil"}
 
 
 def length(interval: Interval) -> float:
     return interval[1] - interval[0] + 1
-
-
-def _leaves(e: Expr) -> set[Expr]:
-    return {e} if e.op in ("size", "scalar") else set().union(*map(_leaves, e.args))

@@ -237,6 +237,8 @@ class Analysis:
             b = Span(factor, factor)
         if op not in ("mul", "div", "div_round_to_zero") or not (a.bounded and b.bounded):
             return ANYWHERE
+        if b.low is b.high and b.low.op == "const" and b.low.detail > 0:
+            return Span(*(_lifted(lambda end: at(end, b.low, op=op), end) for end in a))
         corners = {_lifted(lambda p, q: at(p, q, op=op), p, q): None for p in a for q in b}
         result = self.union(*(Span(corner, corner) for corner in corners))
         if op == "mul" or b.low is b.high or self.proves(b.low > 0) or self.proves(b.high < 0):

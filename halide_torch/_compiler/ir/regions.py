@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from .expr import BOUNDARIES, FALSE, INDEX, TRUE, Expr, apply, bits, const, is_float, transform
+from .expr import BOUNDARIES, FALSE, INDEX, TRUE, Expr, bits, const, is_float, transform
 from .folds import all_ranges
 from .intervals import ANYWHERE, UNBOUNDED, Analysis, Span
 from .program import Box, Program, Stage
@@ -169,13 +169,7 @@ def confined(program: Program) -> Program:
             span = analysis.span(index) if is_tame(index) else ANYWHERE
             above_low = plain.at_most(low, span.low)
             below_high = plain.at_most(span.high, plain.greatest(high, low))
-            if above_low and below_high:
-                return index
-            if below_high and not index.data:
-                return apply("max", index, low)
-            if above_low and not index.data and plain.at_most(low, high):
-                return apply("min", index, high)
-            return Span(low, high).nearest(index)
+            return index if above_low and below_high else Span(low, high).nearest(index)
 
         return _with_indices(stage, clamp)
 

@@ -95,6 +95,8 @@ def _rewrite(e: Expr) -> Expr:
         return choices[e.args[0].detail if 0 <= e.args[0].detail < len(choices) else -1]
     if e.op == "cast":
         return _cast(e, e.args[0])
+    if e.op == "guard" and e.args[0] is TRUE:
+        return TRUE
     if e.op == "unrank" and e.args[0].op == "rank":
         return e.args[0].args[0]
     if is_float(e.type):

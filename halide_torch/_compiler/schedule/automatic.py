@@ -18,11 +18,14 @@ from .vectors import Vectorizer
 
 _OVERSIZE = 4  # Times the elements of all the tensors.
 _SERIAL_STEPS = 16
+_MOST_ATTEMPTS = 8
 
 
 def inline_schedule(program: Program, estimates: Estimates, derived: bool) -> Schedule:
     """For a pointwise operator, whose loops are the same whatever it computes."""
-    program = _settled(program, stored_stages(program, estimates, lambda _: math.inf), derived)
+    program = _settled(
+        program, stored_stages(program, estimates, lambda _: math.inf, derived), derived
+    )
     return Schedule(program, {})
 
 
@@ -33,20 +36,25 @@ def automatic_schedule(
     tensors = (*program.inputs.values(), *program.outputs)
     most = max(_OVERSIZE * sum(estimates.points(t.box) for t in tensors), CACHED_ELEMENTS)
     costs: dict[str, float] = {}
-    while True:
-        stages = stored_stages(program, estimates, lambda name: costs.get(name, THROUGH_CACHE))
+
+    def stored() -> Stages:
+        return stored_stages(
+            program, estimates, lambda name: costs.get(name, THROUGH_CACHE), derived
+        )
+
+    stages = stored()
+    for _ in range(_MOST_ATTEMPTS):
         schedule = _placed(_settled(program, stages, derived), estimates, machine)
-        surprises = {
+        costs |= {
             name: math.inf if points > most else 2 * THROUGH_MEMORY
             for name, stage in schedule.program.stages.items()
-            if name in program.stages and name not in costs and stage.is_map
-            if schedule.placements[name].host is None
+            if name in program.stages and schedule.placements[name].host is None
             if (points := estimates.points(stage.box)) > CACHED_ELEMENTS
         }
-        costs |= surprises
-        again = stored_stages(program, estimates, lambda name: costs.get(name, THROUGH_CACHE))
-        if not surprises or again.keys() == stages.keys():
-            return _finished(schedule, estimates)
+        stages, before = stored(), stages
+        if stages.keys() == before.keys():
+            break
+    return _finished(schedule, estimates)
 
 
 def _settled(program: Program, stages: Stages, derived: bool) -> Program:

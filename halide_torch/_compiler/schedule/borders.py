@@ -1,31 +1,59 @@
 """Keeps the clamps and tests that matter only at a row's ends out of its inner loop."""
 
+import math
 from typing import NamedTuple
 
 from ..ir.estimates import Estimates
-from ..ir.expr import BOUNDARIES, INDEX, Expr, conjuncts, every, node, select, transform
+from ..ir.expr import (
+    BOUNDARIES,
+    INDEX,
+    Expr,
+    conjuncts,
+    const,
+    every,
+    node,
+    select,
+    transform,
+    walk,
+)
 from ..ir.folds import all_ranges
 from ..ir.program import Stage, axes
 from ..ir.simplify import linear, simplify
+from .costs import size
 
 CLAMPS = (*BOUNDARIES, "min", "max")
+_MOST_PHASES = 4
+LARGE_STAGE = 24  # Operations. Peeling off the borders makes five copies of them.
 
 
-def stride(index: Expr, variable: Expr) -> int | None:
-    """Away from the borders. None if it is not constant."""
-    total = 0
+def stride(index: Expr, variable: Expr) -> float | None:
+    """On average, and away from the borders. None if it is irregular."""
+    total = 0.0
     for atom, factor in linear(index).terms.items():
         if variable not in atom.variables:
             continue
-        step = 1 if atom is variable else None
-        if atom.op in (*CLAMPS, "promise", "likely") and not any(
-            a.variables for a in atom.args[1:]
-        ):
+        step = 1.0 if atom is variable else None
+        if atom.op in (*CLAMPS, "promise", "likely") and not any(a.variables for a in atom.args[1:]):
             step = stride(atom.args[0], variable)
+        elif _period(atom, variable):
+            step = 1 / atom.args[1].detail if atom.op == "div" else 0
         if step is None:
             return None
         total += step * factor
     return total
+
+
+def _period(e: Expr, variable: Expr) -> int | None:
+    divides = e.op in ("div", "mod") and e.type == INDEX and not e.data and e.args[1].op == "const"
+    if divides and 1 < e.args[1].detail <= _MOST_PHASES and stride(e.args[0], variable) == 1:
+        return int(e.args[1].detail)
+    return None
+
+
+def phases(stage: Stage, variable: Expr) -> int:
+    """A vector that takes every so many points sees `x // 2` as dense, and `x % 2` as constant."""
+    periods = {_period(e, variable) or 1 for e in walk(stage.expressions())}
+    return math.lcm(*periods) if math.lcm(*periods) <= _MOST_PHASES else 1
 
 
 class Copy(NamedTuple):
@@ -63,15 +91,15 @@ def padded_read(e: Expr, variable: Expr) -> tuple[Copy, Expr] | None:
         return Copy(value, d), plain
     tests, others = [], []
     for condition in conjuncts(e.args[0]):
-        if variable not in condition.variables:
+        if condition.op != "le" or condition.args[0] is not const(0):
             others.append(condition)
             continue
-        if condition.op != "le" or condition.data:
-            return None
-        sign = 1 if stride(condition.args[1], variable) == stride(inner, variable) else -1
-        if (rest := simplify(condition.args[1] - inner * sign)).variables:
-            return None
-        tests.append(axis * sign + rest >= 0)
+        rests = {sign: simplify(condition.args[1] - inner * sign) for sign in (1, -1)}
+        margins = [
+            axis * sign + rest for sign, rest in rests.items() if not (rest.variables or rest.data)
+        ]
+        tests += [margin >= 0 for margin in margins]
+        others += [] if margins else [condition]
     value = simplify(select(every(tests), value, e.args[2]))
     return Copy(value, d), simplify(select(every(others), plain, e.args[2]))
 
@@ -87,9 +115,9 @@ def with_borders_marked(stage: Stage, axis: int, width: int, estimates: Estimate
         centre = sum(estimates.range(span)) // 2
         middle[other] = (centre, centre)
 
-    long_rows = (
-        estimates.extent(stage.box[axis]) >= 8 * width or stage.box[axis].extent.op == "const"
-    )
+    extent = stage.box[axis].extent
+    long_rows = estimates.extent(stage.box[axis]) >= 8 * width or extent.op == "const"
+    peels_tests = long_rows and size(stage) < LARGE_STAGE
 
     def varies(index: Expr) -> bool:
         return index.type == INDEX and not index.data and bool(stride(index, variable))
@@ -98,7 +126,7 @@ def with_borders_marked(stage: Stage, axis: int, width: int, estimates: Estimate
         if e.op in CLAMPS and varies(e.args[0]):
             if all(variable not in limit.variables for limit in e.args[1:]):
                 return e.with_args((likely(e.args[0]), *e.args[1:]))
-        if e.op != "select" or e.type == "bool" or not long_rows:
+        if e.op != "select" or e.type == "bool" or not peels_tests:
             return e
         condition, then, otherwise = e.args
         tests = [

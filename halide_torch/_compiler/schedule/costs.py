@@ -14,7 +14,8 @@ CACHED_ELEMENTS = 1 << 17
 _FREE = ("const", "var", "size", "scalar", "loop", "result", "state", "likely")
 _LIBRARY_CALLS = "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"
 _WORK = {
-    **dict.fromkeys(("div", "mod", "sqrt", "scale", "meet", "torch_max", "torch_min"), 4),
+    **dict.fromkeys(("scale", "meet", "torch_max", "torch_min"), 3),
+    **dict.fromkeys(("div", "mod", "sqrt"), 14),
     **dict.fromkeys(("exp", "log", "fast_exp", "fast_log", "fast_sin", "fast_cos", "erf"), 20),
     **dict.fromkeys(("torch_exp", "torch_log", "sigmoid", "pow"), 30),
     **dict.fromkeys(_LIBRARY_CALLS.split(), 200),
@@ -24,7 +25,14 @@ _WORK = {
 def work(e: Expr) -> float:
     if e.op in _FREE or not (e.data or (e.variables and e.type not in ("int32", "bool"))):
         return 0  # Indices are nearly free: most are the same for a whole vector.
+    if e.op == "div" and e.args[1].op == "const" and math.frexp(e.args[1].detail)[0] == 0.5:
+        return 1
     return _WORK.get(e.op, 1)
+
+
+def size(stage: Stage) -> int:
+    """The operations in its code, which the time to compile it follows."""
+    return sum(map(bool, map(work, walk(stage.expressions()))))
 
 
 def steps(stage: Stage, estimates: Estimates) -> float:

@@ -21,6 +21,7 @@ class Placement:
     # The axis that vectors run along. It is also the dense one, except in an output.
     axis: int = 0
     width: int = 1  # The points computed at once; 1 for none.
+    phases: int = 1  # So many vectors take turns along a row.
     # Whether its short loops are written out. Gathers would make that slow to compile.
     unrolled: bool = True
     # A stage is computed whole, in parallel tiles; or else as needed for each tile of a `host`.

@@ -1,24 +1,31 @@
 """Decides which stages get a buffer, and computes the others where they are read."""
 
 import collections
+import itertools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 from ..ir.estimates import Estimates
-from ..ir.expr import Expr, walk
+from ..ir.expr import Expr, apply, select, walk
 from ..ir.folds import Fold, outermost_folds
-from ..ir.program import Program, Stage, relinked
-from .costs import evaluations, total_work
+from ..ir.program import Program, Stage, Values, identity, relinked
+from ..ir.simplify import constant_of, simplify, substitute
+from .borders import stride
+from .costs import evaluations, size, total_work
 from .plan import Stages, stages_of
+from .sums import may_regroup
 
 _SCALAR_READER = 4  # How much slower a reader is that cannot use vectors.
+_WRITTEN_OUT = 4  # Terms.
+_LOOP_SIZE, _COPIED_FOR_EACH_UNIT = 20, 2  # Operations.
 
 
 def stored_stages(
-    program: Program, estimates: Estimates, buffer_cost: Callable[[str], float]
+    program: Program, estimates: Estimates, buffer_cost: Callable[[str], float], derived: bool
 ) -> Stages:
     """`buffer_cost` is per element. Readers go first, so each choice knows how often it counts."""
-    stages = {name: _with_folds(name, stage) for name, stage in stages_of(program).items()}
+    stages = {name: _with_folds(name, stage, derived) for name, stage in stages_of(program).items()}
     readers: dict[str, set[str]] = collections.defaultdict(set)
     for name in reversed(list(stages)):
         stage, heirs = stages[name], {name}
@@ -32,10 +39,21 @@ def stored_stages(
     return stages
 
 
-def _with_folds(name: str, stage: Stage) -> Stage:
+def _with_folds(name: str, stage: Stage, derived: bool) -> Stage:
     if not (stage.update and stage.is_pointwise):
         return stage
-    return replace(stage, values=Fold.of_stage(name, stage).results(), update=None)
+    fold = Fold.of_stage(name, stage)
+    counts = [constant_of(span.extent) or 0 for span in fold.loops.values()]
+    if not (may_regroup(fold, derived) and min(counts) > 0 and math.prod(counts) <= _WRITTEN_OUT):
+        return replace(stage, values=fold.results(), update=None)
+    assert fold.combine
+    (total,), (term,) = fold.initial, fold.values
+    term = select(fold.where, term, nothing := identity(fold.combine, term.type))
+    for steps in itertools.product(*map(range, counts)):
+        values = {c: span.low + i for (c, span), i in zip(fold.loops.items(), steps, strict=True)}
+        value = substitute(term, values)
+        total = value if total is nothing and derived else apply(fold.combine, total, value)
+    return replace(stage, values=(simplify(total),), update=None)
 
 
 def _recomputes(
@@ -53,15 +71,26 @@ def _recomputes(
         return e.op == "load" and e.detail[0] == name
 
     for reader in readers.values():
-        weight = _SCALAR_READER if reader.update and 0 not in reader.update.pure else 1
         counted = evaluations(reader, estimates, lambda e: folds and is_read(e))
         # A Tuple's components come from one computation.
         counts = {(e.args, count): count for e, count in counted if is_read(e)}
-        uses, sites = uses + weight * sum(counts.values()), [*sites, *counts]
+        for (index, _), count in counts.items():
+            uses += count * (_SCALAR_READER if _spoils_vectors(reader, index) else 1)
+        sites += counts
     if folds and any(map(is_read, walk(e for index, _ in sites for e in index))):
         return False  # Its counters would be bound twice.
     if not all(span.bounded for span in stage.box):
         return True
-    points = estimates.points(stage.box)
+    points, cost = estimates.points(stage.box), buffer_cost(name)
+    # Each copy takes time to compile, and copies of copies multiply.
+    if (len(sites) - 1) * (size(stage) - 1 + _LOOP_SIZE * folds) > _COPIED_FOR_EACH_UNIT * cost:
+        return False
     each = total_work(stage, estimates) / points
-    return uses * each <= points * (each + buffer_cost(name)) + uses
+    return uses * each <= points * (each + cost) + uses
+
+
+def _spoils_vectors(reader: Stage, index: Values) -> bool:
+    if reader.update and 0 not in reader.update.pure:
+        return True
+    steps = (stride(i, variable) for i in index[:1] for variable in i.variables)
+    return any(step not in (0, 1, -1) for step in steps)

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from ..ir.estimates import Estimates
-from ..ir.expr import TRUE, Expr, apply, cast, conjuncts, const, every, load, select, var
+from ..ir.expr import TRUE, Expr, apply, cast, conjuncts, const, load, select, var
 from ..ir.expr import replace as replaced
 from ..ir.folds import Fold
 from ..ir.intervals import Span, first
@@ -28,32 +28,49 @@ def _quotient_up(dividend: Expr, divisor: Expr | int) -> Expr:
     return simplify((dividend + divisor - 1) // divisor)
 
 
-def _divided(fold: Fold, counter: Expr, inner: Expr | int) -> tuple[Fold, Expr, Expr]:
-    """With two loops in place of one; the inner has so many steps. Returns their counters."""
+def _divided(fold: Fold, counter: Expr, count: Expr) -> tuple[Expr, Expr, Expr, Fold]:
+    """Two counters in place of one, the first of so many steps; and the index that they make."""
     span, near, far = fold.loops[counter], var(f"{counter.detail}i"), var(f"{counter.detail}o")
-    count = const(inner) if isinstance(inner, int) else inner
-    index, (term,), where = simplify(span.low + near + far * count), fold.values, fold.where
-    if constant_of(span.extent % count) == 0:
-        term, where = (substitute(e, {counter: index}) for e in (term, where))
-    else:  # Halide may test the conditions in any order, so none may read memory.
-        assert fold.combine
-        reading = [condition for condition in conjuncts(where) if condition.data]
-        term = select(every(reading), term, identity(fold.combine, term.type))
-        where = every(condition for condition in conjuncts(where) if not condition.data)
-        term = substitute(term, {counter: apply("promise", index, *span)})
-        where = substitute(where, {counter: index})
-        where &= apply("guard", simplify(index <= span.high))
     new = {near: first(count), far: first(_quotient_up(span.extent, count))}
     loops = {}
     for other, its_span in fold.loops.items():
         loops |= new if other is counter else {other: its_span}
-    return replace(fold, loops=loops, values=(term,), where=where), near, far
+    return near, far, simplify(span.low + near + far * count), replace(fold, loops=loops)
 
 
-def _evenly(fold: Fold, counter: Expr, parts: Expr) -> tuple[Fold, Expr, Expr]:
+def _within(index: Expr, span: Span, estimates: Estimates) -> Expr:
+    """Halide checks a clamped read even in an empty loop. A promise stops that, but also stops it
+    from masking a row's last vector."""
+    if estimates.least(span) > 0:
+        return span.nearest(index)
+    return apply("promise", apply("min", index, span.high), *span)
+
+
+def _evenly(fold: Fold, counter: Expr, parts: Expr, estimates: Estimates) -> tuple[Fold, Expr, Expr]:
     """Into at most so many parts, with few steps to spare."""
-    extent = apply("max", fold.loops[counter].extent, 1)
-    return _divided(fold, counter, apply("max", _quotient_up(extent, parts), 1))
+    span = fold.loops[counter]
+    count = simplify(apply("max", _quotient_up(apply("max", span.extent, 1), parts), 1))
+    near, far, index, fold = _divided(fold, counter, count)
+    moved = {counter: _within(index, span, estimates)}
+    term, where = (substitute(e, moved) for e in (*fold.values, fold.where))
+    where = simplify(where & apply("guard", index <= span.high))
+    return replace(fold, values=(term,), where=where), near, far
+
+
+def _across_lanes(fold: Fold, counter: Expr, lanes: int, estimates: Estimates) -> tuple[Fold, Expr]:
+    assert fold.combine
+    span = fold.loops[counter]
+    lane, _, index, fold = _divided(fold, counter, const(lanes))
+    if constant_of(span.extent % lanes) == 0:
+        place, counts = index, TRUE
+    elif estimates.least(span) >= lanes:  # The last vector moves back, and skips what it has seen.
+        place = apply("min", index - lane, span.high + 1 - lanes) + lane
+        counts = place >= index - lane
+    else:
+        place, counts = _within(index, span, estimates), index <= span.high
+    term, where = (substitute(e, {counter: place}) for e in (*fold.values, fold.where))
+    term = simplify(select(counts, term, identity(fold.combine, term.type)))
+    return replace(fold, values=(term,), where=where), lane
 
 
 def in_parts(
@@ -74,8 +91,9 @@ def in_parts(
     assert fold.combine
     lane = part = None
     if along is not None:
-        long = not machine.gpu and estimates.extent(fold.loops[along]) >= 16 * machine.lanes
-        fold, lane, _ = _divided(fold, along, machine.lanes * (4 if long else 1))
+        span, lanes = fold.loops[along], machine.lanes
+        lanes *= 4 if not machine.gpu and estimates.least(span) >= 4 * lanes else 1
+        fold, lane = _across_lanes(fold, along, lanes, estimates)
     if few:
         loops = {
             counter: estimates.extent(s) for counter, s in fold.loops.items() if counter is not lane
@@ -89,7 +107,7 @@ def in_parts(
             )
         )
         parts = apply("clamp", fold.loops[longest].extent // least, 1, _PARTS[machine.gpu])
-        fold, _, part = _evenly(fold, longest, parts)
+        fold, _, part = _evenly(fold, longest, parts, estimates)
 
     spans = outside | fold.loops
     kept = [v for v in (lane, *outside, part) if v is not None]
@@ -135,9 +153,8 @@ def in_blocks(e: Expr, estimates: Estimates, confined: bool) -> Expr:
     if not may_regroup(fold, confined):
         block = []
     elif room >= 8:
-        fold, near, _ = _evenly(
-            fold, counter, _quotient_up(apply("max", span.extent, 1), int(room))
-        )
+        blocks = _quotient_up(apply("max", span.extent, 1), int(room))
+        fold, near, _ = _evenly(fold, counter, blocks, estimates)
         block.append(near)
     (term,), where = fold.values, fold.where
     if block:

@@ -15,7 +15,7 @@ from .plan import Placement, Stages
 _Tile: TypeAlias = tuple[int | None, ...]
 _Region: TypeAlias = tuple[Interval, ...]
 
-_ROWS, _COLUMNS = (1, 8, 32, 256, None), (64, 256, 4096, None)
+_ROWS, _COLUMNS = (None, 1, 8, 32, 256), (None, 64, 256, 4096)
 _TASK, _ALLOCATION, _NEW_ROW = 1000, 3000, 32  # Fixed costs, the last in elements.
 _TASKS_TO_SPARE = 6
 

@@ -11,8 +11,8 @@ from ..ir.expr import replace as replaced
 from ..ir.folds import Fold, all_ranges, outermost_folds
 from ..ir.intervals import Analysis, Span
 from ..ir.program import Program, Stage, axes
-from .borders import CLAMPS, Copy, padded_read, source_of, stride
-from .costs import evaluations, visits, work
+from .borders import CLAMPS, LARGE_STAGE, Copy, padded_read, phases, source_of, stride
+from .costs import evaluations, size, visits, work
 from .plan import Machine, Placement, Stages
 from .sums import in_parts, may_regroup
 
@@ -53,10 +53,14 @@ class Vectorizer:
         width, extent = self._machine.lanes, self._estimates.extent(stage.box[axis])
         # Several vectors of running sums hide the latency of each addition.
         dense = not self._gathers(stage, stage.axes[axis])
-        several = dense and outermost_folds(stage)
+        turns = phases(stage, stage.axes[axis])
+        several = dense and turns == 1 and outermost_folds(stage)
         while several and width < 4 * self._machine.lanes and 4 * width <= extent:
             width *= 2
-        self.stages[name], self.placements[name] = stage, Placement(axis, width, unrolled=dense)
+        self.stages[name], self.placements[name] = (
+            stage,
+            Placement(axis, width, turns, unrolled=dense),
+        )
 
     def _split(self, name: str, stage: Stage, e: Expr, variable: Expr | None) -> Stage:
         """Gives a fold a stage of partial results, if its points are few or its rows dense."""
@@ -129,14 +133,14 @@ class Vectorizer:
                 elif any(step != 0 for step in steps[1:]) or steps[0] is None:
                     cost += count * 2 * lanes
                 else:
-                    cost += count * min(abs(steps[0]) - 1, 2 * lanes)
+                    cost += count * min(max(abs(steps[0]) - 1, 0), 2 * lanes)
         idle = math.ceil(extent / lanes) * lanes / extent
         return cost * idle * (2 if extent < lanes else 1)
 
     def _dense_axis(self, e: Expr) -> int:
         return self.placements.get(e.detail[0], Placement()).axis
 
-    def _steps(self, e: Expr, variable: Expr) -> list[int | None]:
+    def _steps(self, e: Expr, variable: Expr) -> list[float | None]:
         """Along each axis of the buffer, the dense one first."""
         steps = [stride(index, variable) for index in e.args]
         return [steps.pop(self._dense_axis(e)), *steps]
@@ -175,7 +179,8 @@ class Vectorizer:
         for copy, uses in groups.items():
             box = list(self._box(copy.source))
             if copy.value.op != "load" or copy.source.args[copy.axis].op != "var":
-                if reads[copy] < _WORTH_A_COPY * self._estimates.points(stage.box):
+                few = reads[copy] < _WORTH_A_COPY * self._estimates.points(stage.box)
+                if few and size(stage) < LARGE_STAGE:
                     continue
                 spans = (analysis.span(source_of(use).args[copy.axis]) for use in uses.values())
                 box[copy.axis] = analysis.union(*spans)
@@ -197,6 +202,6 @@ class Vectorizer:
             if variable in e.variables:
                 along, *across = self._steps(e, variable)
                 clamped = any(i.op in CLAMPS and variable in i.variables for i in walk(e.args))
-                if along not in (-1, 0, 1, 2) or any(step != 0 for step in across) or clamped:
+                if along is None or abs(along) > 2 or any(step != 0 for step in across) or clamped:
                     return True
         return False

@@ -1,5 +1,7 @@
 """How a formula is spelled makes no difference to its Program."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch.testing import assert_close
 
 import halide_torch as ht
 
-from ...zoo import over, results, unary, x, y
+from ...zoo import over, unary, x, y
 from ..formulas import gradients, hl, operator, text_of
 
 pytestmark = pytest.mark.compiler
@@ -50,11 +52,10 @@ def test_functions_imported_by_name():
         a = g.a[x]
         g.out[x, y] = hl.mux(y, [abs(a), max(a, 0), erf(a), clamp(a, 0, 1), max(min(a, 1), 0)])
 
-    def reference(a):
-        return torch.stack([a.abs(), a.relu(), a.erf(), a.clamp(0, 1), (1 - (1 - a).relu()).relu()])
-
-    a = torch.tensor([-1.0, 0.0, 0.5, 1.0, 2.0])
-    assert_close(results(kinks, [a]), results(reference, [a]), atol=1e-5, rtol=1e-5)
+    # At its limits, a clamp passes the gradient on, where max and min do not.
+    slopes = torch.func.jacrev(kinks)(torch.tensor([0.0, 1.0])).sum(2)
+    of_erf = [2 / math.sqrt(math.pi), 2 / math.sqrt(math.pi) / math.e]
+    assert_close(slopes, torch.tensor([[0, 1], [0, 1], of_erf, [1, 1], [0, 0]]))
 
 
 @pytest.mark.parametrize("schedule", [None, "manual"])

@@ -1,0 +1,63 @@
+"""Long sums stay accurate, and regrouping them loses no term."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from ...zoo import n, over, unary, x
+from ..formulas import gradients, hl, operator
+
+pytestmark = pytest.mark.compiler
+
+
+def row_sums(a, out):
+    out[n] = hl.sum(a[over(a), n])
+
+
+def column_sums(a, out):
+    out[x] = hl.sum(a[x, over(a, 1)])
+
+
+SUMS = {0: (column_sums, "a[N, C] -> out[C]"), 1: (row_sums, "a[N, C] -> out[N]")}
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((2**23, 3), 0), ((2, 2**24), 1), ((2**12, 2**12), 0)], ids=str)
+def test_a_long_sum_does_not_stall(shape, dim):
+    a = torch.full(shape, 0.1)
+    assert_close(unary(*SUMS[dim])(a).double(), a.double().sum(dim), rtol=1e-5, atol=0)
+
+
+def test_the_gradient_of_a_bias_on_a_tall_tensor():
+    @operator("a[N, C], b[C] -> out[N, C]")
+    def biased(g):
+        g.out[x, n] = g.a[x, n] + g.b[x]
+
+    a = torch.zeros(3_000_000, 3)
+    (gradient,) = gradients(lambda b: biased(a, b).mean(), torch.zeros(3))
+    assert_close(gradient, torch.full((3,), 1 / 3), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_no_term_is_lost_or_repeated(dim):
+    """Some of the shapes are large enough for kernels of their own."""
+    op = unary(*SUMS[dim])
+    for shape in [(1, 1), (5, 15), (129, 17), (3, 1000), (4099, 65), (4099, 255), (17, 16385)]:
+        a = torch.randint(-9, 10, shape).float()
+        assert torch.equal(op(a), a.sum(dim))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_kernel_for_all_sizes_takes_an_empty_sum(dim, device, monkeypatch):
+    """As a wheel's must."""
+    monkeypatch.setattr("halide_torch._runtime.user_operators.size_class", lambda sizes: ())
+    a = torch.ones([(0, 3), (3, 0)][dim], device=device)
+    assert unary(*SUMS[dim])(a).tolist() == [0, 0, 0]
+
+
+def test_a_sum_does_not_depend_on_the_threads():
+    op, a, threads = unary(*SUMS[0]), torch.randn(100_000, 5), torch.get_num_threads()
+    try:
+        sums = [torch.set_num_threads(count) or op(a) for count in (1, 2, 3)]
+    finally:
+        torch.set_num_threads(threads)
+    assert all(torch.equal(each, sums[0]) for each in sums)
