@@ -26,7 +26,9 @@ def first_gradient(name: str) -> None:
     arguments = case.arguments()
     start = time.perf_counter()
     outputs = case.op(*arguments)
-    torch.stack([o.sum() for o in (outputs if isinstance(outputs, tuple) else [outputs])]).sum().backward()
+    torch.stack(
+        [o.sum() for o in (outputs if isinstance(outputs, tuple) else [outputs])]
+    ).sum().backward()
     print(time.perf_counter() - start)
 
 

@@ -24,7 +24,11 @@ def uniform(*shape: int, scale: float = 1) -> Tensor:
 
 
 def _scan_arguments() -> list[Any]:
-    u, step, decay = normal(2, 512, 768), uniform(2, 512, 768, scale=0.1), uniform(768, 16, scale=-1)
+    u, step, decay = (
+        normal(2, 512, 768),
+        uniform(2, 512, 768, scale=0.1),
+        uniform(768, 16, scale=-1),
+    )
     return [u, step, decay, normal(2, 512, 16), normal(2, 512, 16), normal(768)]
 
 
@@ -41,7 +45,9 @@ def _resampler_arguments() -> list[Any]:
 
 CASES = {
     "linear recurrence": Case(
-        formulas.linear_recurrence, lambda: [uniform(8, 1024, 512), normal(8, 1024, 512)], "8x1024x512"
+        formulas.linear_recurrence,
+        lambda: [uniform(8, 1024, 512), normal(8, 1024, 512)],
+        "8x1024x512",
     ),
     "selective scan": Case(formulas.selective_scan, _scan_arguments, "2x512x768, 16 states"),
     "deformable attention": Case(
@@ -53,7 +59,9 @@ CASES = {
     "upsampling by 2": Case(formulas.upsample, _resampler_arguments, "4x64x64x64, 4x4 taps"),
     "downsampling by 2": Case(formulas.downsample, _resampler_arguments, "4x64x64x64, 4x4 taps"),
     "bilateral filter": Case(
-        formulas.bilateral_filter, lambda: [uniform(2, 3, 256, 256), 7, 0.2, 2.0], "2x3x256x256, 7x7"
+        formulas.bilateral_filter,
+        lambda: [uniform(2, 3, 256, 256), 7, 0.2, 2.0],
+        "2x3x256x256, 7x7",
     ),
     "chamfer distance": Case(
         formulas.chamfer_distance, lambda: [normal(4, 2048, 3) for _ in "ab"], "4x2048x3"
@@ -63,7 +71,9 @@ CASES = {
         lambda: [normal(2, 16, 256, 256), normal(2, 2, 256, 256, scale=2)],
         "2x16x256x256",
     ),
-    "RMS norm": Case(formulas.rms_norm, lambda: [normal(2048, 2048), normal(2048), 1e-6], "2048x2048"),
+    "RMS norm": Case(
+        formulas.rms_norm, lambda: [normal(2048, 2048), normal(2048), 1e-6], "2048x2048"
+    ),
     **{
         f"pyramid of {levels} levels": Case(
             formulas.pyramid(levels), lambda: [uniform(3, 1024, 1024)], "3x1024x1024"

@@ -88,7 +88,9 @@ def correlation(g: Any) -> None:
 def upsample(g: Any) -> None:
     r, spaced = along(g.taps, 0, 1), hl.Func("spaced")
     on_grid = (x % 2 == 0) & (y % 2 == 0)
-    spaced[x, y, c, n] = hl.select(on_grid, zero_padded(g.image)[x // 2, y // 2, c, n], zero(g.image))
+    spaced[x, y, c, n] = hl.select(
+        on_grid, zero_padded(g.image)[x // 2, y // 2, c, n], zero(g.image)
+    )
     g.out[x, y, c, n] = hl.sum(spaced[x + r.x - 2, y + r.y - 2, c, n] * g.taps[3 - r.x, 3 - r.y])
 
 
@@ -101,7 +103,11 @@ def downsample(g: Any) -> None:
 
 @formula(
     "image[N, C, H, W] -> out[N, C, H, W]",
-    {"side": hl.InputScalar(hl.Int(32)), "colour": hl.InputScalar(None), "space": hl.InputScalar(None)},
+    {
+        "side": hl.InputScalar(hl.Int(32)),
+        "colour": hl.InputScalar(None),
+        "space": hl.InputScalar(None),
+    },
 )
 def bilateral_filter(g: Any) -> None:
     source, channel = hl.BoundaryConditions.mirror_interior(g.image), along(g.image, 2).x

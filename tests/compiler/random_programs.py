@@ -20,7 +20,7 @@ SHAPES = [(1, 1), (1, 4), (3, 1), (2, 2), (5, 7), (3, 19)]
 
 
 def recipe(seed):
-    """Each step's name, its operands' positions, its parameter, and whether it runs down columns."""
+    """Each step's name, operands and parameter, and whether it runs down the columns."""
     draw, steps = random.Random(seed), []
     structural = [name for name in STEPS if name not in SCALAR_STEPS]
     for position in range(2, 2 + draw.randint(2, 4)):

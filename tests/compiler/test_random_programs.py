@@ -27,3 +27,7 @@ def test_on_cuda(seed):
 )
 def test_each_way_to_differentiate(name):
     check([(name, 0, 1, 2, False)])
+
+
+def test_a_condition_from_data_at_the_end_of_a_row(device):
+    check([("segmented_scan", 0, 1, 1, True)], device, [(3, 19)])

@@ -1,6 +1,7 @@
 """The vector-Jacobian product of a Program, stage by stage from its outputs."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -32,7 +33,7 @@ def gradients(
         # The run time passes zeros for an output that was not used.
         cotangent = Cotangent(load(name, output.axes, value.type), masked=len(floating) > 1)
         sweep.send([(value, cotangent)], output.ranges, output.label)
-    for name in reversed(program.stages):
+    for name in reversed(list(program.stages)):
         sweep.undo(name)
     outputs = [sweep.gradient(name) for name in wanted]
     result = sweep.builder.finish(replace(program, inputs=inputs), map(tidied, outputs))
@@ -171,7 +172,7 @@ class _Sweep:
             reader = [p - offset for p, offset in zip(place, scan.behind[read], strict=True)]
             values, exists = scan.step_at(tuple(reader))
             values |= {e: own(reader, e.type, e.detail) for e in carried}
-            moved = Cotangent(*(substitute(e, values) for e in reads[read][:2]))
+            moved = reads[read].map(functools.partial(substitute, replacements=values))
             parts[read.detail].append(moved.within(exists))
         totals = tuple(cotangent.value for cotangent in cotangents.values())
         if any(len(each) > 1 for each in parts.values()):

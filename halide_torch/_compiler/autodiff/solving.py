@@ -1,5 +1,6 @@
 """Solves "the index equals this point" for a reader's variables, which turns a read around."""
 
+import functools
 import itertools
 from dataclasses import dataclass, replace
 
@@ -105,7 +106,7 @@ def _without_division(
         flow = Flow(
             tuple(substitute(i, parts) for i in flow.index),
             flow.ranges,
-            flow.cotangent.map(lambda e, parts=parts: substitute(e, parts)),  # type: ignore[misc]
+            flow.cotangent.map(functools.partial(substitute, replacements=parts)),
         )
         value = (quotient * divisor + remainder - (dividend - variable * sign)) * sign
         quotients = Span(*(simplify(end // divisor) for end in span))

@@ -90,7 +90,7 @@ class Transposer:
 
     def _direct(self, flows: list[Flow], box: Box) -> Iterator[Cotangent]:
         point = axes(len(box))
-        sums: dict[object, list[Flow]] = collections.defaultdict(list)
+        sums: dict[tuple[object, Box, Expr], list[Flow]] = collections.defaultdict(list)
         for flow in flows:
             flow = _in_order(solved(flow, self.estimates), box)
             fixed = tuple(index is axis for index, axis in zip(flow.index, point, strict=True))
@@ -100,9 +100,9 @@ class Transposer:
                 yield flow.cotangent
                 continue
             # What holds for a whole sum or for none of it is tested once, outside.
-            outer = [c for c in conjuncts(flow.cotangent.where) if _is_range_test(c, flow)]
-            sums[fixed, tuple(flow.ranges.values()), simplify(every(outer))].append(flow)
-        for (_, _, outer), alike in sums.items():  # type: ignore[misc]
+            tests = [c for c in conjuncts(flow.cotangent.where) if _is_range_test(c, flow)]
+            sums[fixed, tuple(flow.ranges.values()), simplify(every(tests))].append(flow)
+        for (_, _, outer), alike in sums.items():
             yield self._summed(alike, box, outer)
 
     def _summed(self, flows: list[Flow], box: Box, outer: Expr) -> Cotangent:

@@ -76,7 +76,7 @@ class Cache:
             return self.find(name) or self._build(name, build)
 
     def tidy(self) -> None:
-        """Removes what killed builds left, and the entries used longest ago if there are too many."""
+        """Removes what killed builds left; and, if it is too full, what was used longest ago."""
         for scratch in self.folder.glob(f"{_SCRATCH}*"):
             with (
                 contextlib.suppress(TimeoutError),

@@ -64,7 +64,7 @@ def _linked(request: KernelRequest, kernel: Entry, runtime: Entry, cache: Cache)
     library.add(request.kernel, kernel)
     if kernel.facts["stages"]:  # As a job, which announces itself: torch's headers are slow.
         (entry,) = _run(request, [functools.partial(_link_extern, request, library, cache)], cache)
-        return entry.file(SHARED_SUFFIX)
+        return Path(entry.file(SHARED_SUFFIX))
     try:
         return _link(library, cache, library.link).file(SHARED_SUFFIX)
     except BuildError as error:

@@ -38,7 +38,8 @@ class Interpreter:
         return [evaluate(dimension, sizes) for dimension in self.interface.dims(argument)]
 
     def __call__(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
-        dtype, sizes, buffers = self.interface.dtype, {}, []
+        sizes: dict[str, int] = {}
+        dtype, buffers = self.interface.dtype, []
         for tensor, argument in zip(tensors, self.spec.tensors, strict=True):
             sizes |= dict(zip(self.interface.dims(argument), tensor.shape, strict=True))
             buffers.append(tensor.astype(argument.dtype or dtype))

@@ -45,7 +45,7 @@ def declared_members(generator: Any) -> dict[str, tuple[Any, Any, int]]:
 
 def run_generator(generator: Any, target: Any, members: Mapping[str, Any]) -> Any:
     """Runs generate() on our own inputs and outputs, and returns the instance."""
-    # Random numbers depend on how many Funcs the process has defined, and backward must repeat them.
+    # Random numbers depend on how many Funcs have been defined, and backward must repeat them.
     library, symbol = _RESET_RANDOM
     ctypes.CDLL(library)[symbol]()
     with hl.GeneratorContext(target):

@@ -88,7 +88,8 @@ def _matches(pattern: Expr, e: Expr, bound: dict[Expr, Expr]) -> bool:
 
 def _outermost(e: Expr) -> Expr:
     for op, pattern in _patterns().get((e.op, e.type), ()):
-        if _matches(pattern, e, bound := {}):
+        bound: dict[Expr, Expr] = {}
+        if _matches(pattern, e, bound):
             holes = sorted((hole for hole in bound if hole.op == "hole"), key=lambda h: h.detail)
             args = [bound[hole] for hole in holes]
             if op in _BOUNDARY_CONDITIONS:

@@ -75,7 +75,7 @@ class GivenSchedule:
                     queue.append(callee)
                 # Intrinsics and parameters mean something by their names.
                 literal = value.table_kind == "Call" and callee not in self._funcs
-                literal = (literal or fields.get("parameter")) and not fields.get("table")
+                literal = bool(literal or fields.get("parameter")) and not fields.get("table")
                 yield value.table_kind
                 for field, item in fields.items():
                     yield from words(item, field in _NAME_FIELDS.split() and not literal)

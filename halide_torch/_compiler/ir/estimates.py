@@ -1,7 +1,7 @@
 """Indices as numbers: typical ones, to choose by, and limits, to rely on."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 from .expr import BOUNDARIES, Expr, walk
@@ -90,7 +90,7 @@ class Estimates:
         return EVERYWHERE if any(map(math.isnan, corners)) else (min(corners), max(corners))
 
 
-_CORNERS = {
+_CORNERS: dict[str, Callable[[float, float], float]] = {
     "add": lambda p, q: p + q,
     "sub": lambda p, q: p - q,
     "mul": lambda p, q: p * q,

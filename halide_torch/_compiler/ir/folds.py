@@ -1,6 +1,5 @@
 """A reduction as an expression, which is how it is computed where it is used, in registers."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from .expr import TRUE, Expr, apply, node, replace, var, walk
@@ -67,5 +66,5 @@ def all_ranges(stage: Stage) -> dict[Expr, Span]:
 
 
 def outermost_folds(stage: Stage) -> list[Expr]:
-    below: Callable[[Expr], Values] = lambda e: () if e.op == "fold" else e.args  # noqa: E731
-    return [e for e in walk(stage.expressions(), below) if e.op == "fold"]
+    outside = walk(stage.expressions(), lambda e: () if e.op == "fold" else e.args)
+    return [e for e in outside if e.op == "fold"]

@@ -47,6 +47,7 @@ def inlined_into(builder: Builder, reader: Stage, chosen: Callable[[Expr], bool]
         if e.op != "load" or e.detail[0] not in builder.stages or not chosen(e):
             return e
         index = tuple(map(simplify, e.args))
-        return reindexed(builder, builder.stages[e.detail[0]], index, reader.ranges)[e.detail[1]]
+        name, component = e.detail
+        return reindexed(builder, builder.stages[name], index, reader.ranges)[int(component)]
 
     return reader.map(lambda value: transform(value, inline))

@@ -65,9 +65,11 @@ def _stage_lines(name: str, stage: Stage) -> Iterator[str]:
     if update := stage.update:
         where = "" if update.where is TRUE else f" if {printer.text[update.where]}"
         yield f"  for {printer.box(update.loops)}{where}:"
-        yield f"    [{printer.list(update.place)}] {update.combine or ''}= {printer.list(update.values)}"
+        place, values = printer.list(update.place), printer.list(update.values)
+        yield f"    [{place}] {update.combine or ''}= {values}"
     if extern := stage.extern:
-        yield f"  by {extern.function}({printer.list(extern.arguments)}), {extern.device, extern.mangling}"
+        arguments = printer.list(extern.arguments)
+        yield f"  by {extern.function}({arguments}), {extern.device, extern.mangling}"
 
 
 def program_text(program: Program) -> str:

@@ -118,9 +118,10 @@ def without_idle_clamps(index: Expr, analysis: Analysis, facts: tuple[Expr, ...]
             for a, b in (e.args, e.args[::-1]):
                 if within(a, b):
                     return a if e.op == "min" else b
-        if e.op in ("div", "mod") and within(const(0), e.args[0]):
-            if within(e.args[0], simplify(e.args[1] - 1)):
-                return e.args[0] if e.op == "mod" else const(0)
+        if e.op in ("div", "mod"):
+            dividend, divisor = e.args
+            if within(const(0), dividend) and within(dividend, simplify(divisor - 1)):
+                return dividend if e.op == "mod" else const(0)
         return e
 
     return simplify(transform(index, drop))

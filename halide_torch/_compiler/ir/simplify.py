@@ -119,8 +119,15 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "max": max,
     "clamp": lambda value, low, high: max(min(value, high), low),
 }
-_INTEGER_FOLDS = _FOLDS | {"div": _euclidean_quotient, "mod": lambda a, b: a % abs(b) if b else 0}
-_FLOAT_FOLDS = _FOLDS | {"div": operator.truediv, "floor": math.floor, "ceil": math.ceil}
+_INTEGER_FOLDS: dict[str, Callable[..., Any]] = _FOLDS | {
+    "div": _euclidean_quotient,
+    "mod": lambda a, b: a % abs(b) if b else 0,
+}
+_FLOAT_FOLDS: dict[str, Callable[..., Any]] = _FOLDS | {
+    "div": operator.truediv,
+    "floor": math.floor,
+    "ceil": math.ceil,
+}
 
 
 def _fold(e: Expr) -> Expr | None:

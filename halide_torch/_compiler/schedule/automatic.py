@@ -4,10 +4,11 @@ import math
 from dataclasses import replace
 
 from ..ir.estimates import Estimates
-from ..ir.expr import TRUE, Expr, bits, conjuncts, every, select
+from ..ir.expr import TRUE, Expr, apply, bits, conjuncts, every, select
 from ..ir.folds import Fold
 from ..ir.program import Program, Stage, identity
 from ..ir.regions import confined, tidied
+from ..ir.simplify import simplify, substitute
 from .borders import with_borders_marked
 from .costs import CACHED_ELEMENTS, THROUGH_CACHE, THROUGH_MEMORY
 from .plan import Machine, Placement, Schedule, Stages, stages_of, with_stages
@@ -33,8 +34,8 @@ def automatic_schedule(
     program: Program, estimates: Estimates, machine: Machine, derived: bool
 ) -> Schedule:
     """Hopes that each buffer will fit in a tile, and thinks again about those that do not."""
-    tensors = (*program.inputs.values(), *program.outputs)
-    most = max(_OVERSIZE * sum(estimates.points(t.box) for t in tensors), CACHED_ELEMENTS)
+    boxes = [*(i.box for i in program.inputs.values()), *(o.box for o in program.outputs)]
+    most = max(_OVERSIZE * sum(map(estimates.points, boxes)), CACHED_ELEMENTS)
     costs: dict[str, float] = {}
 
     def stored() -> Stages:
@@ -66,7 +67,7 @@ def _placed(program: Program, estimates: Estimates, machine: Machine) -> Schedul
     vectorizer = Vectorizer(program, estimates, machine)
     for name, stage in stages_of(program).items():
         vectorizer.add(name, stage, is_output=name not in program.stages)
-    stages, placements = vectorizer.stages, vectorizer.placements
+    stages, placements = vectorizer.buffers.stages, vectorizer.buffers.placements
     if machine.gpu:
         placements = {
             name: Placement(unrolled=False, atomic=_scatters(s, estimates))
@@ -92,12 +93,23 @@ def _finished(schedule: Schedule, estimates: Estimates) -> Schedule:
     for name, stage in stages_of(program).items():
         placement = schedule.placements[name]
         stage = stage.transform(lambda e: in_blocks(e, estimates, program.confined))
+        if placement.width > 1 and program.confined:
+            stage = _without_branches(stage, stage.axes[placement.axis])
+        stage = _with_condition_in_range(stage, placement)
         if placement.width > 1:
-            if program.confined:
-                stage = _without_branches(stage, stage.axes[placement.axis])
             stage = with_borders_marked(stage, placement.axis, placement.width, estimates)
         stages[name] = stage
     return replace(schedule, program=with_stages(program, stages))
+
+
+def _with_condition_in_range(stage: Stage, placement: Placement) -> Stage:
+    """Halide tests an update's condition before it tests for the end of a loop that was split."""
+    if not (update := stage.update) or not all(span.bounded for span in stage.box):
+        return stage
+    split = [stage.axes[d] for d in update.pure] + list(update.counters) * placement.atomic
+    limited = {v: apply("min", v, stage.ranges[v].high) for v in split}
+    where = every(substitute(c, limited) if c.data else c for c in conjuncts(update.where))
+    return replace(stage, update=replace(update, where=simplify(where)))
 
 
 def _without_branches(stage: Stage, variable: Expr) -> Stage:

@@ -11,14 +11,14 @@ from ..ir.expr import Expr, apply, select, walk
 from ..ir.folds import Fold, outermost_folds
 from ..ir.program import Program, Stage, Values, identity, relinked
 from ..ir.simplify import constant_of, simplify, substitute
-from .borders import stride
 from .costs import evaluations, size, total_work
 from .plan import Stages, stages_of
+from .strides import stride
 from .sums import may_regroup
 
 _SCALAR_READER = 4  # How much slower a reader is that cannot use vectors.
 _WRITTEN_OUT = 4  # Terms.
-_LOOP_SIZE, _COPIED_FOR_EACH_UNIT = 20, 2  # Operations.
+_LOOP_SIZE, _COPIED_FOR_EACH_UNIT = 60, 2  # Operations.
 
 
 def stored_stages(
@@ -65,7 +65,8 @@ def _recomputes(
 ) -> bool:
     if not stage.is_map or any(reader.extern for reader in readers.values()):
         return False
-    uses, sites, folds = 0.0, [], bool(outermost_folds(stage))
+    sites: list[tuple[Values, float]] = []
+    uses, folds = 0.0, bool(outermost_folds(stage))
 
     def is_read(e: Expr) -> bool:
         return e.op == "load" and e.detail[0] == name

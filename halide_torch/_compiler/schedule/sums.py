@@ -32,21 +32,25 @@ def _divided(fold: Fold, counter: Expr, count: Expr) -> tuple[Expr, Expr, Expr, 
     """Two counters in place of one, the first of so many steps; and the index that they make."""
     span, near, far = fold.loops[counter], var(f"{counter.detail}i"), var(f"{counter.detail}o")
     new = {near: first(count), far: first(_quotient_up(span.extent, count))}
-    loops = {}
+    loops: dict[Expr, Span] = {}
     for other, its_span in fold.loops.items():
         loops |= new if other is counter else {other: its_span}
     return near, far, simplify(span.low + near + far * count), replace(fold, loops=loops)
 
 
 def _within(index: Expr, span: Span, estimates: Estimates) -> Expr:
-    """Halide checks a clamped read even in an empty loop. A promise stops that, but also stops it
-    from masking a row's last vector."""
+    """Halide checks a clamped read even in an empty loop, unless it has a promise.
+
+    But it cannot mask a vector that holds a promise, and runs a row's end on scalars instead.
+    """
     if estimates.least(span) > 0:
         return span.nearest(index)
     return apply("promise", apply("min", index, span.high), *span)
 
 
-def _evenly(fold: Fold, counter: Expr, parts: Expr, estimates: Estimates) -> tuple[Fold, Expr, Expr]:
+def _evenly(
+    fold: Fold, counter: Expr, parts: Expr, estimates: Estimates
+) -> tuple[Fold, Expr, Expr]:
     """Into at most so many parts, with few steps to spare."""
     span = fold.loops[counter]
     count = simplify(apply("max", _quotient_up(apply("max", span.extent, 1), parts), 1))
@@ -58,7 +62,6 @@ def _evenly(fold: Fold, counter: Expr, parts: Expr, estimates: Estimates) -> tup
 
 
 def _across_lanes(fold: Fold, counter: Expr, lanes: int, estimates: Estimates) -> tuple[Fold, Expr]:
-    assert fold.combine
     span = fold.loops[counter]
     lane, _, index, fold = _divided(fold, counter, const(lanes))
     if constant_of(span.extent % lanes) == 0:
@@ -69,6 +72,7 @@ def _across_lanes(fold: Fold, counter: Expr, lanes: int, estimates: Estimates) -
     else:
         place, counts = _within(index, span, estimates), index <= span.high
     term, where = (substitute(e, {counter: place}) for e in (*fold.values, fold.where))
+    assert fold.combine
     term = simplify(select(counts, term, identity(fold.combine, term.type)))
     return replace(fold, values=(term,), where=where), lane
 
@@ -81,39 +85,31 @@ def in_parts(
     few: bool,
     estimates: Estimates,
     machine: Machine,
-    variable: Expr | None,
-) -> tuple[Stages, int | None, Expr]:
-    """Stages of partial results, their vectors' axis, and the fold's value in terms of them.
+) -> tuple[Stages, Expr]:
+    """Stages of partial results, and the fold's value in terms of them.
 
     Vector lanes take turns `along` one counter. If the points are `few`, a loop is cut into parts
     as well; their number follows from the shape, so the result is the same on any thread count.
     """
-    assert fold.combine
     lane = part = None
     if along is not None:
         span, lanes = fold.loops[along], machine.lanes
         lanes *= 4 if not machine.gpu and estimates.least(span) >= 4 * lanes else 1
         fold, lane = _across_lanes(fold, along, lanes, estimates)
     if few:
-        loops = {
-            counter: estimates.extent(s) for counter, s in fold.loops.items() if counter is not lane
-        }
-        longest = max(loops, key=loops.__getitem__)
-        least = (
-            1
-            if machine.gpu
-            else math.ceil(
-                _TERMS_IN_A_PART * loops[longest] / estimates.points(fold.loops.values())
-            )
-        )
-        parts = apply("clamp", fold.loops[longest].extent // least, 1, _PARTS[machine.gpu])
+        others = [counter for counter in fold.loops if counter is not lane]
+        longest = max(others, key=lambda counter: estimates.extent(fold.loops[counter]))
+        span = fold.loops[longest]
+        terms_in_a_step = estimates.points(fold.loops.values()) / estimates.extent(span)
+        fewest_steps = 1 if machine.gpu else math.ceil(_TERMS_IN_A_PART / terms_in_a_step)
+        parts = apply("clamp", span.extent // fewest_steps, 1, _PARTS[machine.gpu])
         fold, _, part = _evenly(fold, longest, parts, estimates)
 
+    assert fold.combine
     spans = outside | fold.loops
     kept = [v for v in (lane, *outside, part) if v is not None]
     rest = {counter: span for counter, span in fold.loops.items() if counter not in kept}
     value, stages = Fold.over(rest, fold.values[0], fold.combine, fold.where), {}
-    axis = 0 if lane is not None else kept.index(variable) if variable in kept else None
     # A GPU adds up the parts with a thread for each lane, before one thread adds up the lanes.
     levels = [[part], [lane]] if machine.gpu else [[lane, part]]
     for number, level in enumerate(levels):
@@ -124,18 +120,16 @@ def in_parts(
         term = load(f"{name}.{number}", index, value.type)
         value = Fold.over({new: spans[old] for new, old in summed.items()}, term, fold.combine)
         kept = [v for v in kept if v not in level]
-    return stages, axis, _from(fold, value)
+    return stages, _from(fold, value)
 
 
 def _from(fold: Fold, value: Expr) -> Expr:
     """The fold's result, given that of its terms alone."""
     assert fold.combine
     (initial,) = fold.initial
-    return (
-        value
-        if initial is identity(fold.combine, value.type)
-        else apply(fold.combine, initial, value)
-    )
+    if initial is identity(fold.combine, value.type):
+        return value
+    return apply(fold.combine, initial, value)
 
 
 def in_blocks(e: Expr, estimates: Estimates, confined: bool) -> Expr:

@@ -33,7 +33,8 @@ class Tiler:
         estimates: Estimates,
     ) -> None:
         self._stages, self._placements, self._estimates = stages, dict(placements), estimates
-        boxes = {name: each.box for name, each in (*program.inputs.items(), *stages.items())}
+        boxes = {name: source.box for name, source in program.inputs.items()}
+        boxes |= {name: stage.box for name, stage in stages.items()}
         self._whole = {name: tuple(map(estimates.range, box)) for name, box in boxes.items()}
         self._readers: dict[str, set[str]] = collections.defaultdict(set)
         self._loads: dict[str, list[Expr]] = {}
@@ -84,9 +85,9 @@ class Tiler:
         """The producers that are worth computing for each tile; and the cost, less their own."""
         regions, tasks = {}, 1.0
         middle = []
-        for (low, high), size in zip(self._whole[host], tile, strict=True):
+        for (low, high), wanted in zip(self._whole[host], tile, strict=True):
             extent = high - low + 1
-            size = min(size or extent, extent)
+            size = min(wanted or extent, extent)
             tasks *= extent / size
             start = low + (extent - size) // 2 // size * size
             middle.append((start, start + size - 1))

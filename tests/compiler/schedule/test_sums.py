@@ -21,7 +21,9 @@ def column_sums(a, out):
 SUMS = {0: (column_sums, "a[N, C] -> out[C]"), 1: (row_sums, "a[N, C] -> out[N]")}
 
 
-@pytest.mark.parametrize(("shape", "dim"), [((2**23, 3), 0), ((2, 2**24), 1), ((2**12, 2**12), 0)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((2**23, 3), 0), ((2, 2**24), 1), ((2**12, 2**12), 0)], ids=str
+)
 def test_a_long_sum_does_not_stall(shape, dim):
     a = torch.full(shape, 0.1)
     assert_close(unary(*SUMS[dim])(a).double(), a.double().sum(dim), rtol=1e-5, atol=0)

@@ -1,0 +1,129 @@
+"""The buffers' layouts, and copies in other layouts for the stages that read them many times."""
+
+import collections
+from typing import NamedTuple
+
+from ..ir.estimates import Estimates
+from ..ir.expr import Expr, conjuncts, const, every, load, replace, select
+from ..ir.folds import all_ranges
+from ..ir.intervals import Analysis
+from ..ir.program import Box, Program, Stage, axes
+from ..ir.simplify import simplify
+from .borders import LARGE_STAGE
+from .costs import evaluations, size
+from .plan import Placement, Stages
+from .strides import CLAMPS, stride
+
+_WORTH_A_COPY = 3  # Reads of each element.
+_MOST_PADDING = 4  # Times the row, with a little to spare for short ones.
+
+
+class _Copy(NamedTuple):
+    value: Expr
+    axis: int  # The dense one.
+    padded: bool
+
+
+class Buffers:
+    """The stages that have been placed so far."""
+
+    def __init__(self, program: Program, estimates: Estimates, lanes: int) -> None:
+        self.stages: Stages = {}
+        self.placements: dict[str, Placement] = {}
+        self._inputs, self._estimates, self._lanes = program.inputs, estimates, lanes
+
+    def add(self, name: str, stage: Stage, placement: Placement) -> None:
+        self.stages[name], self.placements[name] = stage, placement
+
+    def steps(self, read: Expr, variable: Expr) -> list[float | None]:
+        """Along each axis of the buffer, the dense one first."""
+        steps = [stride(index, variable) for index in read.args]
+        return [steps.pop(self._dense_axis(read)), *steps]
+
+    def elements(self, read: Expr) -> float:
+        return self._estimates.points(self._box(read))
+
+    def transposed_axis(self, read: Expr, variable: Expr, count: float) -> int | None:
+        """The axis that a copy should make dense, if one pays for so many reads."""
+        moving = [d for d, index in enumerate(read.args) if variable in index.variables]
+        if len(moving) != 1 or moving[0] == self._dense_axis(read):
+            return None
+        index, reused = read.args[moving[0]], count >= _WORTH_A_COPY * self.elements(read)
+        return moving[0] if reused and stride(index, variable) == 1 and not index.data else None
+
+    def with_copies(self, stage: Stage, variable: Expr) -> Stage:
+        """Reads padded or transposed copies where that makes a vector's loads dense."""
+        uses: dict[_Copy, dict[Expr, Expr]] = collections.defaultdict(dict)
+        reads: dict[_Copy, float] = collections.defaultdict(float)
+        covered = set()
+        for e, count in reversed(dict(evaluations(stage, self._estimates)).items()):
+            found = None if e in covered else _padded(e, variable)
+            if found:
+                covered.add(_read_in(e))
+            elif e.op == "load" and (axis := self.transposed_axis(e, variable, count)) is not None:
+                found = _Copy(e.with_args(axes(len(e.args))), axis, padded=False), e
+            if found:
+                uses[found[0]][e] = found[1]
+                reads[found[0]] += count
+
+        analysis, changes = Analysis(all_ranges(stage), 1), {}
+        enough = (
+            0 if size(stage) >= LARGE_STAGE else _WORTH_A_COPY * self._estimates.points(stage.box)
+        )
+        for copy, plain in uses.items():
+            box, d = list(self._box(_read_in(copy.value))), copy.axis
+            if copy.padded:
+                longest = _MOST_PADDING * (self._estimates.extent(box[d]) + self._lanes)
+                box[d] = analysis.union(
+                    *(analysis.span(_read_in(e).args[d]) for e in plain.values())
+                )
+                if reads[copy] < enough or self._estimates.extent(box[d]) > longest:
+                    continue
+            name = f"copy{len(self.stages)}"
+            holder = Stage(tuple(box), (copy.value,), label=f"a copy for {stage.label}")
+            self.add(name, holder, Placement(d, self._lanes))
+            for e, use in plain.items():
+                read = _read_in(use)
+                changes[e] = replace(use, {read: load(name, read.args, read.type)})
+        return stage.map(lambda value: replace(value, changes))
+
+    def _dense_axis(self, read: Expr) -> int:
+        return self.placements.get(read.detail[0], Placement()).axis
+
+    def _box(self, read: Expr) -> Box:
+        name = read.detail[0]
+        return self.stages[name].box if name in self.stages else self._inputs[name].box
+
+
+def _read_in(e: Expr) -> Expr:
+    return e.args[1] if e.op == "select" else e
+
+
+def _padded(e: Expr, variable: Expr) -> tuple[_Copy, Expr] | None:
+    """If `e` reads through a boundary condition: a copy that applies it, and `e` without it."""
+    read = _read_in(e)
+    moving = [d for d, index in enumerate(read.args) if variable in index.variables]
+    if read.op != "load" or len(moving) != 1 or (e is not read and e.args[2].op != "const"):
+        return None
+    (d,), point = moving, list(axes(len(read.args)))
+    index, axis = read.args[d], point[d]
+    if index.op not in CLAMPS or index.data or not stride(index, variable):
+        return None
+    inner = index.args[0]
+    point[d] = simplify(index.with_args((axis, *index.args[1:])))
+    value = read.with_args(point)
+    plain = read.with_args((*read.args[:d], inner, *read.args[d + 1 :]))
+    if e is not read:  # Tests of the same index move into the copy.
+        moved = {c: _in_terms_of(axis, inner, c) for c in conjuncts(e.args[0])}
+        value = select(every(filter(None, moved.values())), value, e.args[2])
+        plain = select(every(c for c, test in moved.items() if not test), plain, e.args[2])
+    return _Copy(simplify(value), d, padded=True), simplify(plain)
+
+
+def _in_terms_of(axis: Expr, index: Expr, condition: Expr) -> Expr | None:
+    if condition.op == "le" and condition.args[0] is const(0):
+        for sign in (1, -1):
+            rest = simplify(condition.args[1] - index * sign)
+            if not (rest.variables or rest.data):
+                return axis * sign + rest >= 0
+    return None
