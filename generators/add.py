@@ -46,4 +46,4 @@ class add_manual(Add):
 @ht.operator(SIGNATURE, backward=Partials(PARTIALS, first_order=None))
 @hl.generator(name="add_derived")
 class add_derived(Add):
-    """With the gradient that Halide derives."""
+    """With the gradient derived from the formula."""

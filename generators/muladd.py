@@ -66,4 +66,4 @@ class muladd_manual(MulAdd):
 @ht.operator(SIGNATURE, backward=Partials(PARTIALS, first_order=None))
 @hl.generator(name="muladd_derived")
 class muladd_derived(MulAdd):
-    """With the gradient that Halide derives."""
+    """With the gradient derived from the formula."""

@@ -32,8 +32,8 @@ class Add(_Arithmetic):
     """`a + b`.
 
     Args:
-        gradient: "manual" for the hand-written gradient generator, "derived" for Halide's
-            autodiff, or None for the fastest, which passes the upstream gradient through.
+        gradient: "manual" for the hand-written gradient generator, "derived" for the one
+            from the formula, or None for the fastest, which passes the upstream gradient through.
     """
 
     def forward(self, a: _arithmetic.Operand, b: _arithmetic.Operand) -> _torch.Tensor:
@@ -44,8 +44,8 @@ class MulAdd(_Arithmetic):
     """`a * b + c`.
 
     Args:
-        gradient: "manual" for the hand-written gradient generator, "derived" for Halide's
-            autodiff, or None for the fastest, which uses mul's kernels.
+        gradient: "manual" for the hand-written gradient generator, "derived" for the one
+            from the formula, or None for the fastest, which uses mul's kernels.
     """
 
     def forward(

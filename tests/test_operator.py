@@ -308,3 +308,15 @@ def test_check_raises_on_a_wrong_reference(capsys):
     with pytest.raises(AssertionError, match="sharpen failed odd sizes, reference"):
         ht.check(zoo.sharpen, torch.randn(2, 8, 9), 0.5, reference=lambda image, _: image * 1)
     assert "FAILED" in capsys.readouterr().out
+
+
+def test_check_catches_a_wrong_schedule_without_a_reference():
+    def racing(a, out):
+        r = over(a)
+        out[x] = hl.cast(a.type(), 0)
+        out[x] += a[r]
+        out.update().allow_race_conditions().vectorize(r, 2, hl.TailStrategy.GuardWithIf)
+
+    op = unary(racing, schedule="manual", backward=False)
+    with pytest.raises(AssertionError, match="racing failed odd sizes"):
+        ht.check(op, torch.rand(1) + 1)

@@ -1,5 +1,5 @@
 // What a library of compiled kernels shows the launcher. Operator wheels hold this table, so
-// changing it takes a new format version (see _spec.py).
+// changing it takes a new format version (see _spec/operators.py).
 #pragma once
 
 #include "HalideRuntime.h"

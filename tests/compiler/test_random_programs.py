@@ -7,7 +7,7 @@ from .random_programs import check, check_seed, recipe
 pytestmark = pytest.mark.compiler
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", [*range(8), 69, 72])
 def test_on_the_cpu(seed):
     check_seed(seed)
 

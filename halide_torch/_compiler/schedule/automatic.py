@@ -4,13 +4,12 @@ import math
 from dataclasses import replace
 
 from ..ir.estimates import Estimates
-from ..ir.expr import TRUE, Expr, apply, bits, conjuncts, every, select
-from ..ir.folds import Fold
-from ..ir.program import Program, Stage, identity
+from ..ir.expr import bits
+from ..ir.program import Program, Stage
 from ..ir.regions import confined, tidied
-from ..ir.simplify import simplify, substitute
 from .borders import with_borders_marked
 from .costs import CACHED_ELEMENTS, THROUGH_CACHE, THROUGH_MEMORY
+from .guards import with_condition_in_range, with_reads_in_range, without_branches
 from .plan import Machine, Placement, Schedule, Stages, stages_of, with_stages
 from .storage import stored_stages
 from .sums import in_blocks
@@ -94,39 +93,11 @@ def _finished(schedule: Schedule, estimates: Estimates) -> Schedule:
         placement = schedule.placements[name]
         stage = stage.transform(lambda e: in_blocks(e, estimates, program.confined))
         if placement.width > 1 and program.confined:
-            stage = _without_branches(stage, stage.axes[placement.axis])
-        stage = _with_condition_in_range(stage, placement)
+            stage = without_branches(stage, stage.axes[placement.axis])
+        stage = with_condition_in_range(stage, placement)
+        if name in program.stages and placement.host is None:
+            stage = with_reads_in_range(stage, placement, estimates)
         if placement.width > 1:
             stage = with_borders_marked(stage, placement.axis, placement.width, estimates)
         stages[name] = stage
     return replace(schedule, program=with_stages(program, stages))
-
-
-def _with_condition_in_range(stage: Stage, placement: Placement) -> Stage:
-    """Halide tests an update's condition before it tests for the end of a loop that was split."""
-    if not (update := stage.update) or not all(span.bounded for span in stage.box):
-        return stage
-    split = [stage.axes[d] for d in update.pure] + list(update.counters) * placement.atomic
-    limited = {v: apply("min", v, stage.ranges[v].high) for v in split}
-    where = every(substitute(c, limited) if c.data else c for c in conjuncts(update.where))
-    return replace(stage, update=replace(update, where=simplify(where)))
-
-
-def _without_branches(stage: Stage, variable: Expr) -> Stage:
-    """A condition that differs along a vector chooses between values, and is not a jump."""
-
-    def parted(where: Expr, term: Expr, combine: str) -> tuple[Expr, Expr]:
-        varying = [c for c in conjuncts(where) if variable in c.variables and c.op != "guard"]
-        term = select(every(varying), term, identity(combine, term.type))
-        return every(c for c in conjuncts(where) if c not in varying), term
-
-    def change(e: Expr) -> Expr:
-        if e.op != "fold" or not (fold := Fold.of(e)).combine or fold.where is TRUE:
-            return e
-        where, term = parted(fold.where, fold.values[0], fold.combine)
-        return replace(fold, values=(term,), where=where).results()[0].args[0]
-
-    if (update := stage.update) and update.combine:
-        where, term = parted(update.where, update.values[0], update.combine)
-        stage = replace(stage, update=replace(update, values=(term,), where=where))
-    return stage.transform(change)

@@ -133,3 +133,13 @@ def test_no_comparison_is_true_of_nan(device):
         g.out[x, y] = hl.mux(y, [a < 0, a <= 0, a == 0, a >= 0, a > 0])
 
     assert not comparisons(torch.full((40,), math.nan, device=device)).any()
+
+
+def test_the_safe_form_for_a_hand_written_schedule():
+    @operator("t[16], p[N] -> out[N]", schedule="manual", backward=False)
+    def lookup(g):
+        p = g.p[x]
+        g.out[x] = g.t[hl.clamp(hl.i32(hl.select(hl.abs(p) < 1e6, p, 0)), 0, 15)]
+        g.out.vectorize(x, 4, hl.TailStrategy.GuardWithIf)
+
+    assert lookup(torch.arange(16.0), torch.tensor(WILD)).tolist() == [3, *[0] * 9]
