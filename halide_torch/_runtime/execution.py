@@ -110,7 +110,8 @@ class Executor:
             for output in outputs:  # Nothing flows back from an empty result.
                 output.zero_()
             return []
-        if len(outputs) > 1 and path and not self.source.fuses_gradients:
+        fused = self.source.fuses_gradients and all(output.numel() for output in outputs)
+        if len(outputs) > 1 and path and not fused:
             return [
                 kernel
                 for bit, output in zip(bits_of(path[-1]), outputs, strict=True)

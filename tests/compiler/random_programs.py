@@ -103,13 +103,13 @@ def check(steps, device="cpu", shapes=SHAPES):
         )
 
 
-def check_seed(seed):
+def check_seed(seed, device="cpu"):
     """Every third gets kernels for its own sizes, as a large call does."""
     if seed % 3:
-        return check(recipe(seed))
+        return check(recipe(seed), device, SHAPES if device == "cpu" else SHAPES[:-1:2])
     shape = random.Random(seed).choice([(2, 70), (70, 3), (17, 19), (1, 33)])
     with mock.patch("halide_torch._spec.sizes._WORTH_A_KERNEL", 0):
-        check(recipe(seed), shapes=[shape])
+        check(recipe(seed), device, [shape])
 
 
 def main(first, last):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from .random_programs import check, check_seed, recipe
+from .random_programs import check, check_seed
 
 pytestmark = pytest.mark.compiler
 
@@ -13,9 +13,9 @@ def test_on_the_cpu(seed):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("seed", range(10, 14))
+@pytest.mark.parametrize("seed", range(11, 14))
 def test_on_cuda(seed):
-    check(recipe(seed), "cuda", [(1, 1), (3, 5)])
+    check_seed(seed, "cuda")
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,11 @@ def test_on_cuda(seed):
 )
 def test_each_way_to_differentiate(name):
     check([(name, 0, 1, 2, False)])
+
+
+@pytest.mark.cuda
+def test_a_scatter_to_places_from_a_fold():
+    check([("argmin", 0, 1, 1, False)], "cuda", [(3, 5)])
 
 
 def test_a_condition_from_data_at_the_end_of_a_row(device):

@@ -31,6 +31,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "require": lambda value, condition, *parts: hl.require(condition, value, *parts),
     "print": lambda value, condition, *parts: hl.print_when(condition, value, *parts),
 }
+_WRAPPING = ("add", "sub", "mul")
 
 
 def constant(value: float, type_: str) -> Any:
@@ -42,13 +43,17 @@ def constant(value: float, type_: str) -> Any:
     return hl.cast(halide_type(type_), (high << 30) | low)
 
 
-def _always() -> Any:
-    return hl.strict_float(hl.f32(0) < 1)  # LLVM folds it, and Halide does not.
-
-
 def _opaque(index: Any) -> Any:
     """Hides its range from Halide, which would drop a clamp on the strength of a false proof."""
-    return index ^ hl.cast(index.type(), hl.select(_always(), 0, -1))
+    # LLVM folds this, and Halide does not. A constant would be moved out of a GPU's kernel.
+    always = hl.strict_float(hl.f32(hl.i32(index & 1)) < 2)
+    return index ^ hl.cast(index.type(), hl.select(always, 0, -1))
+
+
+def _is_rounded(e: Expr) -> bool:
+    while e.op == "cast" and not is_float(e.args[0].type):
+        e = e.args[0]
+    return e.op == "cast" and e.type != "bool"
 
 
 def _saturated(value: Any, source: str, target: str) -> Any:
@@ -59,8 +64,7 @@ def _saturated(value: Any, source: str, target: str) -> Any:
     below = high >> (spare := max(high.bit_length() - digits, 0)) << spare
     safe = hl.select(hl.is_nan(value), constant(0, source), value)
     safe = hl.clamp(safe, constant(low, source), constant(below, source))
-    # Halide would merge this with a further cast to an unsigned type, and lose the sign.
-    result = _opaque(hl.cast(halide_type(target), safe))
+    result = hl.cast(halide_type(target), safe)
     return (
         hl.select(value > constant(below, source), constant(high, target), result)
         if spare
@@ -127,10 +131,14 @@ class Translator:
             return (args[0] < args[1]) | (args[0] == args[1])
         if e.op == "cast" and is_float(e.args[0].type) and e.type != "bool":
             return _saturated(args[0], e.args[0].type, e.type)
-        if e.type in ("int32", "int64") and not all(map(is_tame, e.args)):
+        wild = e.type in ("int32", "int64") and not all(map(is_tame, e.args))
+        if (wild and e.op in _WRAPPING) or (e.op == "cast" and e.type.startswith("uint")):
+            # Halide would convert a float straight to the unsigned type, and lose its sign.
+            args = [_opaque(a) if _is_rounded(x) else a for x, a in zip(e.args, args, strict=True)]
+        if wild:
             if e.op in (*BOUNDARIES, "mod"):
                 args[0] = _opaque(args[0])
-            elif e.op in ("add", "sub", "mul"):  # Signed overflow would be undefined.
+            elif e.op in _WRAPPING:  # Signed overflow would be undefined.
                 unsigned = (hl.reinterpret(hl.UInt(bits(e.type)), arg) for arg in args)
                 return hl.reinterpret(halide_type(e.type), _OPERATORS[e.op](*unsigned))
         if e.op in BOUNDARIES:

@@ -12,7 +12,7 @@ from ..frontend.dtypes import halide_type
 from ..frontend.hooks import loaded_together
 from ..frontend.interface import Interface
 from ..frontend.math import as_expr
-from ..ir.expr import Expr, conjuncts, is_float, walk
+from ..ir.expr import Expr, conjuncts, is_float, select, walk
 from ..ir.folds import Fold
 from ..ir.intervals import Span
 from ..ir.program import Extern, Program, Stage
@@ -122,10 +122,9 @@ class Funcs:
         translate = self.translator(known, defined.func)
         for condition in conjuncts(where):
             domain.where(translate(condition))
-        index, written = tuple(map(translate, place)), list(map(translate, values))
         if loops.keys().isdisjoint(_mentions((*place, *values))):
-            first = hl.Expr(defined.counters[0])  # Halide finds the domain through its variables.
-            written[0] = hl.select(first == first, written[0], written[0])
+            values = (_mentioning(next(iter(loops)), values[0]), *values[1:])
+        index, written = tuple(map(translate, place)), list(map(translate, values))
         defined.func[index] = _packed(loaded_together(written, _components(defined.func, index)))
         self._unroll(defined, list(loops.values()), (*place, *values, where))
 
@@ -176,6 +175,13 @@ def _finds_ties(program: Program) -> bool:
 
 def _mentions(roots: Sequence[Expr]) -> list[Expr]:
     return list(walk(roots, lambda e: () if e.op == "state" else e.args))
+
+
+def _mentioning(counter: Expr, value: Expr) -> Expr:
+    """Halide finds a domain through its variables. A sum stays a sum, for atomic() to see."""
+    if value.op == "add":
+        return value.args[0] + _mentioning(counter, value.args[1])
+    return select(counter.equals(counter), value, value)
 
 
 def _components(func: Any, index: Sequence[Any]) -> list[Any]:

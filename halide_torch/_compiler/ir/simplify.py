@@ -142,7 +142,10 @@ def _fold(e: Expr) -> Expr | None:
     fold = (_FLOAT_FOLDS if is_float(source) else _INTEGER_FOLDS).get(e.op)
     if fold is None or source == "bool" or not all(map(math.isfinite, values)):
         return None
-    return None if is_float(source) and 0 in values else const(fold(*values), e.type)
+    signed_zeros = (
+        is_float(source) and 0 in values and (e.op not in ("min", "max") or not any(values))
+    )
+    return None if signed_zeros else const(fold(*values), e.type)
 
 
 def _cast(e: Expr, value: Expr) -> Expr:

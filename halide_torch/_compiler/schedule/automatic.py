@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from ..ir.estimates import Estimates
-from ..ir.expr import bits
+from ..ir.expr import bits, walk
 from ..ir.program import Program, Stage
 from ..ir.regions import confined, tidied
 from .borders import with_borders_marked
@@ -82,9 +82,13 @@ def _scatters(stage: Stage, estimates: Estimates) -> bool:
     update = stage.update
     if not update or update.combine != "add" or bits(stage.values[0].type) < 32:
         return False
-    if update.pure:  # Those axes give it threads, so a few steps may stay in order.
-        return estimates.points(update.loops) > _SERIAL_STEPS or any(i.data for i in update.place)
-    return math.prod(map(estimates.most, update.loops)) > _SERIAL_STEPS
+    if any(e.op == "fold" for e in walk((*update.place, *update.values, update.where))):
+        return False
+    if math.prod(map(estimates.most, update.loops)) <= _SERIAL_STEPS:
+        return False
+    # Pure axes give it threads already, so what is likely a short margin may stay in order.
+    margin = update.pure and not any(index.data for index in update.place)
+    return not (margin and estimates.points(update.loops) <= _SERIAL_STEPS)
 
 
 def _finished(schedule: Schedule, estimates: Estimates) -> Schedule:

@@ -15,11 +15,12 @@ def with_reads_in_range(stage: Stage, placement: Placement, estimates: Estimates
 
     It would then reject the inputs as too small.
     """
-    vector = placement.axis if placement.width > 1 else None
+    vector = stage.axes[placement.axis] if placement.width > 1 else None
     clamped = {
-        axis: span.nearest(axis)
-        for d, (axis, span) in enumerate(zip(stage.axes, stage.box, strict=True))
-        if d != vector and span.bounded and estimates.most(span) > 0
+        variable: span.nearest(variable)
+        for variable, span in stage.ranges.items()
+        if variable is not vector and (placement.atomic or variable in stage.axes)
+        if span.bounded and estimates.most(span) > 0
     }
 
     def change(e: Expr) -> Expr:

@@ -83,6 +83,9 @@ def _recomputes(
     if not all(span.bounded for span in stage.box):
         return True
     points, cost = estimates.points(stage.box), buffer_cost(name)
+    scatters = any(reader.update and reader.update.combine for reader in readers.values())
+    if folds and scatters and cost < math.inf:
+        return False  # A GPU's atomic update cannot hold a loop.
     # Each copy takes time to compile, and copies of copies multiply.
     if (len(sites) - 1) * (size(stage) - 1 + _LOOP_SIZE * folds) > _COPIED_FOR_EACH_UNIT * cost:
         return False

@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import halide_torch as ht
+
 from ...zoo import results, unary, x, y
 from ..formulas import gradients, hl, operator
 
@@ -143,3 +145,22 @@ def test_the_safe_form_for_a_hand_written_schedule():
         g.out.vectorize(x, 4, hl.TailStrategy.GuardWithIf)
 
     assert lookup(torch.arange(16.0), torch.tensor(WILD)).tolist() == [3, *[0] * 9]
+
+
+def test_a_bound_and_an_offset_from_a_float_scalar(device):
+    @ht.operator("t[16], p[N] -> out[N]")
+    @hl.generator(name="binned")
+    class binned:
+        t = hl.InputBuffer(None, 1)
+        p = hl.InputBuffer(None, 1)
+        scale = hl.InputScalar(None)
+        out = hl.OutputBuffer(None, 1)
+
+        def generate(self):
+            bounded = hl.i32(hl.clamp(self.p[x], 0, 1) * self.scale)
+            moved = hl.clamp(hl.i32(self.p[x]) + hl.i32(-self.scale), 0, 15)
+            self.out[x] = self.t[bounded] + 100 * self.t[moved]
+
+    t, p = torch.arange(16.0).double(), torch.tensor([0.5, 12, math.nan]).double()
+    first, second, any_bin = binned(t.to(device), p.to(device), 10.0).tolist()
+    assert (first, second) == (5, 210) and any_bin in range(11)

@@ -329,3 +329,13 @@ def test_host_threads_around_a_gpu_stage_are_refused_by_name():
             RuntimeError, match=rf"blur.*the stage '{stage}' is parallel\(\) or async_"
         ):
             blur_operator(None, scheduler)(torch.ones(4, 5, device="cuda"))
+
+
+def test_counting_with_no_use_of_the_counter(device):
+    def tally(a, out):
+        r = hl.RDom([(0, a.width())])
+        r.where(a[r.x] > 0)
+        out[x] = hl.cast(a.type(), 0)
+        out[hl.clamp(hl.i32(a[0]), 0, 1)] += hl.select(r.x >= 0, a[0], a[0])
+
+    assert unary(tally, "a[N] -> out[2]")(torch.ones(40, device=device)).tolist() == [0, 40]
