@@ -32,7 +32,7 @@ def lower_for_cuda(
             f"pass it as an input, or leave CUDA to the automatic schedule. {_STILL_WORKS}"
         )
     if atomic := given.atomic if given else pipeline.atomic:
-        mend_cuda_loops(module)
+        mend_cuda_loops(module, only_sums=pipeline.atomic)
     return module, traits._replace(unit_stride=vectorized, aligned=vectorized, atomic=atomic)
 
 

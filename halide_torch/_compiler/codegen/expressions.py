@@ -11,6 +11,7 @@ from ..errors import BuildError
 from ..frontend.dtypes import halide_type
 from ..frontend.idioms import FLOAT32_FUNCTIONS, FLOAT_FUNCTIONS
 from ..frontend.math import abs as magnitude
+from ..frontend.math import as_expr
 from ..ir.expr import BOUNDARIES, Expr, bits, is_float, limits, walk
 from ..ir.regions import is_tame
 
@@ -28,7 +29,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "promise": hl.unsafe_promise_clamped,
     "guard": lambda condition: condition,
     "scatter_gather": lambda *values: hl.gather(list(values)),
-    "require": lambda value, condition, *parts: hl.require(condition, value, *parts),
+    "require": lambda value, condition, *parts: hl.require(condition, value, *map(as_expr, parts)),
     "print": lambda value, condition, *parts: hl.print_when(condition, value, *parts),
 }
 _WRAPPING = ("add", "sub", "mul")

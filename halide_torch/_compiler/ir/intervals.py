@@ -118,6 +118,8 @@ class Analysis:
         return Span(self.greatest(lows[0], lows[-1]), self.least(highs[0], highs[-1]))
 
     def span(self, e: Expr) -> Span:
+        if e.type == "handle":
+            return ANYWHERE
         if e not in self._spans:
             span = self._derive(e)
             self._spans[e] = (

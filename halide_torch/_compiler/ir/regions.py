@@ -1,9 +1,10 @@
 """Where each stage is needed, and the clamps that keep every access there."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
-from .expr import BOUNDARIES, FALSE, INDEX, TRUE, Expr, bits, const, is_float, transform
+from .expr import BOUNDARIES, FALSE, INDEX, TRUE, Expr, bits, const, is_float, transform, walk
 from .folds import all_ranges
 from .intervals import ANYWHERE, UNBOUNDED, Analysis, Span
 from .program import Box, Program, Stage
@@ -12,9 +13,10 @@ from .simplify import linear, simplify
 _BOUNDED_IF_THEIR_ARGUMENTS_ARE = ("add", "sub", "mul", "div", "min", "max")
 
 
+@functools.lru_cache(1 << 16)
 def is_tame(index: Expr) -> bool:
     """Whether no tensor's contents can make it overflow, and Halide can see as much."""
-    if not index.data or index.type == "bool":
+    if index.type == "bool" or not (index.data or _twiddles_bits(index)):
         return True
     if is_float(index.type):
         return False
@@ -23,6 +25,11 @@ def is_tame(index: Expr) -> bool:
     if index.op == "cast" and index.type == INDEX and not is_float(index.args[0].type):
         return bits(index.args[0].type) <= 8
     return index.op in _BOUNDED_IF_THEIR_ARGUMENTS_ARE and all(map(is_tame, index.args))
+
+
+def _twiddles_bits(index: Expr) -> bool:
+    """Halide's simplifier can tell such an index's sign, but its bounds inference cannot."""
+    return any(e.variables and e.op.startswith(("bitwise", "shift")) for e in walk([index]))
 
 
 def _with_indices(stage: Stage, change: Callable[[str | None, int, Expr], Expr]) -> Stage:

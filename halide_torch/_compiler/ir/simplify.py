@@ -191,6 +191,9 @@ def _logic(e: Expr) -> Expr:
     return functools.reduce(operator.and_, sorted(parts, key=lambda p: p.order) or [TRUE])
 
 
+_SHIFTS = {"shift_left": "mul", "shift_right": "div"}
+
+
 def _index(e: Expr) -> Expr:
     if e.op in ("lt", "le", "eq", "min", "max"):
         a, b = e.args
@@ -205,6 +208,8 @@ def _index(e: Expr) -> Expr:
         if e.op == "eq" and gap.terms[min(gap.terms, key=lambda atom: atom.order)] < 0:
             gap = _NOTHING.plus(gap, -1)
         return node("eq" if e.op == "eq" else "le", "bool", (const(0), gap.expr()))
+    if e.op in _SHIFTS and e.args[1].op == "const" and 0 <= e.args[1].detail < 30:
+        return simplify(apply(_SHIFTS[e.op], e.args[0], 1 << e.args[1].detail))
     if e.op in ("div", "mod") and e.args[1].op == "const" and e.args[1].detail > 0:
         return _divide(e.op, linear(e.args[0]), e.args[1].detail)
     return e
