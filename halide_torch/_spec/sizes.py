@@ -9,11 +9,13 @@ from typing import TypeAlias
 SizeClass: TypeAlias = tuple[tuple[str, int], ...]
 
 _UNLIMITED = 4**8  # Stands for every larger size too.
-_WORTH_A_KERNEL = 1 << 18  # The product of the sizes.
+_WORTH_A_KERNEL = 1 << 18
 
 
 def size_class(sizes: Mapping[str, int]) -> SizeClass:
-    if math.prod(sizes.values()) < _WORTH_A_KERNEL:
+    # One long dimension can be much work, if the formula pairs it with itself.
+    work = max(math.prod(sizes.values()), max(sizes.values(), default=0) ** 2 // 64)
+    if work < _WORTH_A_KERNEL or 0 in sizes.values():
         return tuple((symbol, 0) for symbol, size in sizes.items() if not size)
     powers = (4 ** (((size - 1).bit_length() + 1) // 2) for size in sizes.values())
     return tuple(zip(sizes, (min(power, _UNLIMITED) for power in powers), strict=True))

@@ -1,7 +1,7 @@
 """Indices as numbers: typical ones, to choose by, and limits, to rely on."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 from .expr import BOUNDARIES, Expr, walk
@@ -27,6 +27,12 @@ class Estimates:
         main = max((source.box for source in program.inputs.values()), key=len, default=())
         spans = [*main, *(span for output in program.outputs for span in output.box)]
         return Estimates({s.extent.detail: _LONG for s in spans if s.extent.op == "size"})
+
+    def stretched(self, program: Program) -> Iterator["Estimates"]:
+        """With each size that has no limits made very long, in turn."""
+        extents = (span.extent for source in program.inputs.values() for span in source.box)
+        for symbol in {e.detail for e in extents if e.op == "size"} - self._limits.keys():
+            yield Estimates({**dict.fromkeys(self.sizes, _SHORT), symbol: _LONG**3})
 
     def range(self, span: Span) -> Interval:
         low, high = self.interval(span.low, {})[0], self.interval(span.high, {})[1]

@@ -33,8 +33,6 @@ def automatic_schedule(
     program: Program, estimates: Estimates, machine: Machine, derived: bool
 ) -> Schedule:
     """Hopes that each buffer will fit in a tile, and thinks again about those that do not."""
-    boxes = [*(i.box for i in program.inputs.values()), *(o.box for o in program.outputs)]
-    most = max(_OVERSIZE * sum(map(estimates.points, boxes)), CACHED_ELEMENTS)
     costs: dict[str, float] = {}
 
     def stored() -> Stages:
@@ -45,16 +43,25 @@ def automatic_schedule(
     stages = stored()
     for _ in range(_MOST_ATTEMPTS):
         schedule = _placed(_settled(program, stages, derived), estimates, machine)
-        costs |= {
-            name: math.inf if points > most else 2 * THROUGH_MEMORY
-            for name, stage in schedule.program.stages.items()
-            if name in program.stages and schedule.placements[name].host is None
-            if (points := estimates.points(stage.box)) > CACHED_ELEMENTS
-        }
+        for name, stage in schedule.program.stages.items():
+            if name in program.stages and schedule.placements[name].host is None:
+                if _dwarfs_the_tensors(stage, program, estimates):
+                    costs[name] = math.inf
+                elif estimates.points(stage.box) > CACHED_ELEMENTS:
+                    costs[name] = 2 * THROUGH_MEMORY
         stages, before = stored(), stages
         if stages.keys() == before.keys():
             break
     return _finished(schedule, estimates)
+
+
+def _dwarfs_the_tensors(stage: Stage, program: Program, estimates: Estimates) -> bool:
+    """At any size that the kernel may be given, as a table of all pairs would."""
+    boxes = [*(i.box for i in program.inputs.values()), *(o.box for o in program.outputs)]
+    return any(
+        sizes.points(stage.box) > max(_OVERSIZE * sum(map(sizes.points, boxes)), CACHED_ELEMENTS)
+        for sizes in (estimates, *estimates.stretched(program))
+    )
 
 
 def _settled(program: Program, stages: Stages, derived: bool) -> Program:

@@ -1,9 +1,10 @@
 """Cuts stages into tiles for the CPU's threads, and computes producers inside their readers'."""
 
 import collections
+import functools
 import math
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ..ir.estimates import Estimates, Interval, length
 from ..ir.expr import Expr
@@ -24,6 +25,25 @@ def _elements(region: _Region) -> float:
     return math.prod(map(length, region))
 
 
+def _middle(whole: _Region, tile: _Tile) -> _Region:
+    region = []
+    for span, wanted in zip(whole, tile, strict=True):
+        size = min(wanted or length(span), length(span))
+        start = span[0] + (length(span) - size) // 2 // size * size
+        region.append((start, start + size - 1))
+    return tuple(region)
+
+
+class _Group(NamedTuple):
+    cost: float  # Less what the guests would cost on their own.
+    tile: _Tile
+    guests: list[str]
+
+
+def _cost(group: _Group) -> float:
+    return group.cost
+
+
 class Tiler:
     def __init__(
         self,
@@ -39,94 +59,87 @@ class Tiler:
         self._readers: dict[str, set[str]] = collections.defaultdict(set)
         self._loads: dict[str, list[Expr]] = {}
         self._loops: dict[str, dict[Expr, Interval]] = {}
-        self._work: dict[str, float] = {}
+        self._work: dict[str, float] = {}  # For each point, as are the reads of each buffer.
+        self._reads: dict[str, dict[str, float]] = {}
         for name, stage in stages.items():
             self._loads[name] = stage.loads()
             self._loops[name] = {v: estimates.range(span) for v, span in all_ranges(stage).items()}
-            total = sum(work(e) * count for e, count in evaluations(stage, estimates))
-            self._work[name] = total / estimates.points(stage.box)
+            points, counted = estimates.points(stage.box), list(evaluations(stage, estimates))
+            self._work[name] = sum(work(e) * count for e, count in counted) / points
+            self._reads[name] = collections.defaultdict(float)
+            for e, count in counted:
+                if e.op == "load":
+                    self._reads[name][e.detail[0]] += count / points
             for load in self._loads[name]:
                 self._readers[load.detail[0]].add(name)
 
     def placements(self) -> dict[str, Placement]:
         for name in reversed(self._stages):
             if self._placements[name].host is None and not self._stages[name].extern:
-                tile = self._best_tile(name)
-                self._placements[name] = replace(self._placements[name], tile=tile)
-                for guest in self._group(name, tile)[1]:
+                best = self._best_group(name)
+                self._placements[name] = replace(self._placements[name], tile=best.tile)
+                for guest in best.guests:
                     self._placements[guest] = replace(self._placements[guest], host=name)
         return self._placements
 
-    def _best_tile(self, host: str) -> _Tile:
+    def _best_group(self, host: str) -> _Group:
         """Changes one axis at a time, from rows and from whole slices."""
         stage, placement = self._stages[host], self._placements[host]
         free = stage.update.pure if stage.update else range(len(stage.box))
-        choices = {
-            d: _COLUMNS if d == placement.axis and placement.width > 1 else _ROWS for d in free
-        }
-        costs: dict[_Tile, float] = {}
+        along = placement.axis if placement.width > 1 else None
+        choices = {d: _COLUMNS if d == along else _ROWS for d in free}
 
-        def cost(tile: _Tile) -> float:
-            if tile not in costs:
-                costs[tile] = self._group(host, tile)[0]
-            return costs[tile]
+        @functools.cache
+        def group(tile: _Tile) -> _Group:
+            return min((self._group(host, tile, fuses) for fuses in (False, True)), key=_cost)
 
         rank = len(stage.box)
         starts = [
             tuple(1 if d >= whole and 1 in choices.get(d, ()) else None for d in range(rank))
             for whole in range(rank + 1)
         ]
-        tile = min(starts, key=cost)
+        best = min(map(group, starts), key=_cost)
         for d in [*reversed(choices), *choices]:
-            tile = min(((*tile[:d], size, *tile[d + 1 :]) for size in choices[d]), key=cost)
-        return tile
+            tiles = [(*best.tile[:d], size, *best.tile[d + 1 :]) for size in choices[d]]
+            best = min(map(group, tiles), key=_cost)
+        return best
 
-    def _group(self, host: str, tile: _Tile) -> tuple[float, list[str]]:
-        """The producers that are worth computing for each tile; and the cost, less their own."""
-        regions, tasks = {}, 1.0
-        middle = []
-        for (low, high), wanted in zip(self._whole[host], tile, strict=True):
-            extent = high - low + 1
-            size = min(wanted or extent, extent)
-            tasks *= extent / size
-            start = low + (extent - size) // 2 // size * size
-            middle.append((start, start + size - 1))
-        regions[host] = tuple(middle)
-        self._spread(host, regions)
-        members, saved = [host], 0.0
-        each = _TASK + _elements(regions[host]) * self._work[host]
-        held = _elements(regions[host])
-        for name in reversed(self._stages):
-            stage = self._stages[name]
+    def _group(self, host: str, tile: _Tile, fuses: bool) -> _Group:
+        regions = {host: _middle(self._whole[host], tile)}
+        tasks = _elements(self._whole[host]) / _elements(regions[host])
+        reads: dict[str, float] = collections.defaultdict(float)
+        self._spread(host, regions, reads)
+        members, saved, held = [host], 0.0, _elements(regions[host])
+        each = _TASK + self._padded(host, regions[host]) * self._work[host]
+        for name in reversed(self._stages) if fuses else ():
+            stage, whole = self._stages[name], self._whole[name]
             if name == host or name not in regions or stage.extern or stage.pinned:
                 continue
             if not self._readers[name] <= set(members):
                 continue
-            region, whole = regions[name], self._whole[name]
+            region = regions[name]
             if stage.update:  # It runs all its steps, however little of it is read.
-                pairs = enumerate(zip(region, whole, strict=True))
-                region = tuple(
-                    part if d in stage.update.pure else all_ for d, (part, all_) in pairs
-                )
+                pure = stage.update.pure
+                region = tuple(region[d] if d in pure else all_ for d, all_ in enumerate(whole))
             elements, points = self._padded(name, region), _elements(whole)
             inside = elements * (self._work[name] + transfer(elements)) + _ALLOCATION
-            apart = points * (self._work[name] + 2 * transfer(points)) + _ALLOCATION
-            if inside * max(tasks, _TASKS_TO_SPARE) <= apart:
+            apart = points * (self._work[name] + transfer(points)) + _ALLOCATION
+            if inside * max(tasks, _TASKS_TO_SPARE) <= apart + points * transfer(points):
                 members.append(name)
                 regions[name] = region
-                self._spread(name, regions)
-                each, saved, held = each + inside, saved + apart, held + elements
-        crowding = min(held / CACHED_ELEMENTS, THROUGH_MEMORY / THROUGH_CACHE)
-        each += held * crowding
+                self._spread(name, regions, reads)
+                sources = (_elements(self._whole[source]) for source in self._reads[name])
+                saved += apart + sum(size * transfer(size) for size in sources)
+                each, held = each + inside, held + elements
+        each += held * min(held / CACHED_ELEMENTS, THROUGH_MEMORY / THROUGH_CACHE)
         for name, region in regions.items():
-            if name == host or name not in members:
-                # A buffer that is read over and over stays in the cache, if a tile's share fits.
-                rows = _elements(region) / length(region[0]) if region else 1
-                points, elements = _elements(self._whole[name]), _elements(region)
-                each += (elements + rows * _NEW_ROW) * transfer(points)
-                if name in self._stages and name != host:
-                    saved += points * transfer(points)
-        return each * (tasks + _TASKS_TO_SPARE) - saved, members[1:]
+            if name not in members[1:]:
+                elements = _elements(region)
+                fetched = elements * (1 + _NEW_ROW / length(region[0]) if region else 1)
+                # A gather touches what it reads, and not the whole of its range.
+                fetched = min(fetched, reads[name] + _NEW_ROW) if name != host else fetched
+                each += fetched * transfer(_elements(self._whole[name]))
+        return _Group(each * (tasks + _TASKS_TO_SPARE) - saved, tile, members[1:])
 
     def _padded(self, name: str, region: _Region) -> float:
         """Its elements, with those that fill up the last vector of each row."""
@@ -136,8 +149,10 @@ class Tiler:
         row = length(region[placement.axis])
         return _elements(region) / row * math.ceil(row / placement.width) * placement.width
 
-    def _spread(self, name: str, regions: dict[str, _Region]) -> None:
-        """Adds what the stage reads for its region."""
+    def _spread(self, name: str, regions: dict[str, _Region], reads: dict[str, float]) -> None:
+        """Adds what the stage reads for its region, and how often."""
+        for source, count in self._reads[name].items():
+            reads[source] += count * _elements(regions[name])
         known = self._loops[name] | dict(zip(self._stages[name].axes, regions[name], strict=True))
         for load in self._loads[name]:
             source, region = load.detail[0], []
