@@ -56,6 +56,11 @@ class Operator:
         """Each call's outputs with no schedule at all, if the formula is at hand."""
         return None
 
+    def _explain(self, tensors: Sequence[torch.Tensor]) -> str:
+        raise TypeError(
+            f"explain: {self.__name__} was built in advance, and has no formula to show"
+        )
+
     def _resolve(self, *arguments: Any) -> tuple[Registration, Sequence[Any]]:
         return self._registration, self._bind(arguments, {})
 

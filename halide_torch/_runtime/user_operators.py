@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from .._compiler.build import first_use
+from .._compiler.build.explanation import explain_kernels
 from .._compiler.build.interpreter import plain_values
 from .._compiler.build.kernels import KernelRequest
 from .._compiler.errors import Refusal
 from .._compiler.frontend.declaration import Declaration
-from .._spec.operators import Argument, KernelId
+from .._spec.operators import Argument, DerivativePath, KernelId, mask_of
 from .._spec.sizes import size_class
-from .kernels import Kernel, open_library
+from .kernels import Kernel, cpu_variant, open_library
 from .operator import Operator
 from .registration import Registration
 from .validation import Results, describe_results, dtype_name, dtype_of
@@ -65,6 +66,24 @@ class _FirstUse:
 
 class _DeclaredOperator(Operator):
     _declaration: Declaration
+
+    def _explain(self, tensors: Sequence[Tensor]) -> str:
+        spec = self._declaration.spec
+        results = describe_results(spec, tensors)
+        paths: list[DerivativePath] = [()]
+        wanted = mask_of(t.requires_grad for t in tensors) or mask_of(
+            a.floating for a in spec.tensors
+        )
+        if wanted and spec.gradient != "none" and any(output.floating for output in spec.outputs):
+            paths.append((wanted,))
+        dtype = spec.kernel_dtype(dtype_name(results.dtype))
+        target = "cuda" if results.device.type == "cuda" else cpu_variant()
+        kernels = [KernelId(spec.key, path, dtype, target) for path in paths]
+        requests = [
+            KernelRequest(self._declaration, k, size_class=size_class(results.sizes))
+            for k in kernels
+        ]
+        return explain_kernels(requests, results.sizes)
 
     def _plain_values(
         self, calls: Sequence[Sequence[Tensor]], scalars: Sequence[float]

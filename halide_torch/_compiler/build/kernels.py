@@ -47,6 +47,9 @@ class KernelRequest:
     autoschedule_for: Mapping[str, int] | None = None
     host: str = targets.HOST
 
+    def target(self) -> Any:
+        return hl.Target(self.host + targets.FEATURES[self.kernel.target] + _FEATURES)
+
     def describe(self) -> str:
         operator, path, dtype, target = self.kernel
         order = {0: "forward", 1: "backward"}.get(len(path), f"derivative of order {len(path)}")
@@ -100,7 +103,7 @@ def build_kernel(request: KernelRequest, cache: Cache) -> Entry:
 
 def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
     declaration, (_, path, dtype, variant) = request.declaration, request.kernel
-    target = hl.Target(request.host + targets.FEATURES[variant] + _FEATURES)
+    target = request.target()
     spec, on_gpu = declaration.spec.derivative(path), variant == "cuda"
     backward = bool(path and declaration.backward)
     derived = len(path) > backward

@@ -1,5 +1,6 @@
 """Indices as numbers: typical ones, to choose by, and limits, to rely on."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
@@ -29,10 +30,11 @@ class Estimates:
         return Estimates({s.extent.detail: _LONG for s in spans if s.extent.op == "size"})
 
     def stretched(self, program: Program) -> Iterator["Estimates"]:
-        """With each size that has no limits made very long, in turn."""
+        """With each pair of the sizes that have no limits made very long, in turn."""
         extents = (span.extent for source in program.inputs.values() for span in source.box)
-        for symbol in {e.detail for e in extents if e.op == "size"} - self._limits.keys():
-            yield Estimates({**dict.fromkeys(self.sizes, _SHORT), symbol: _LONG**3})
+        free = sorted({e.detail for e in extents if e.op == "size"} - self._limits.keys())
+        for pair in itertools.combinations_with_replacement(free, 2):
+            yield Estimates({**self.sizes, **dict.fromkeys(pair, _LONG**3)})
 
     def range(self, span: Span) -> Interval:
         low, high = self.interval(span.low, {})[0], self.interval(span.high, {})[1]

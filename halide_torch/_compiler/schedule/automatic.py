@@ -16,7 +16,7 @@ from .sums import in_blocks
 from .tiles import Tiler
 from .vectors import Vectorizer
 
-_OVERSIZE = 4  # Times the elements of all the tensors.
+_OVERSIZE, _RUNAWAY = 4, 1000  # Times the elements of all the tensors.
 _SERIAL_STEPS = 16
 _MOST_ATTEMPTS = 8
 
@@ -58,10 +58,12 @@ def automatic_schedule(
 def _dwarfs_the_tensors(stage: Stage, program: Program, estimates: Estimates) -> bool:
     """At any size that the kernel may be given, as a table of all pairs would."""
     boxes = [*(i.box for i in program.inputs.values()), *(o.box for o in program.outputs)]
-    return any(
-        sizes.points(stage.box) > max(_OVERSIZE * sum(map(sizes.points, boxes)), CACHED_ELEMENTS)
-        for sizes in (estimates, *estimates.stretched(program))
-    )
+
+    def ratio(sizes: Estimates) -> float:
+        return sizes.points(stage.box) / sum(map(sizes.points, boxes))
+
+    large = estimates.points(stage.box) > CACHED_ELEMENTS and ratio(estimates) > _OVERSIZE
+    return large or any(ratio(sizes) > _RUNAWAY for sizes in estimates.stretched(program))
 
 
 def _settled(program: Program, stages: Stages, derived: bool) -> Program:

@@ -18,7 +18,7 @@ from .sums import may_regroup
 
 _SCALAR_READER = 4  # How much slower a reader is that cannot use vectors.
 _WRITTEN_OUT = 4  # Terms.
-_LOOP_SIZE, _COPIED_FOR_EACH_UNIT = 60, 2  # Operations.
+_LOOP_SIZE, _COPIED_FOR_EACH_UNIT, _MOST_COPIED = 60, 2, 1000  # Operations.
 
 
 def stored_stages(
@@ -87,7 +87,9 @@ def _recomputes(
     if folds and scatters and cost < math.inf:
         return False  # A GPU's atomic update cannot hold a loop.
     # Each copy takes time to compile, and copies of copies multiply.
-    if (len(sites) - 1) * (size(stage) - 1 + _LOOP_SIZE * folds) > _COPIED_FOR_EACH_UNIT * cost:
+    if (len(sites) - 1) * (size(stage) - 1 + _LOOP_SIZE * folds) > min(
+        _COPIED_FOR_EACH_UNIT * cost, _MOST_COPIED
+    ):
         return False
     each = total_work(stage, estimates) / points
     return uses * each <= points * (each + cost) + uses

@@ -82,6 +82,30 @@ class Tiler:
                     self._placements[guest] = replace(self._placements[guest], host=name)
         return self._placements
 
+    def footprints(self) -> dict[str, float]:
+        """The elements that each guest of the given placements holds for one tile."""
+        regions: dict[str, dict[str, _Region]] = {}
+        held = {}
+        for name in reversed(self._stages):
+            placement = self._placements[name]
+            if placement.host:
+                group = regions[placement.host]
+                group[name] = self._computed(name, group[name])
+                held[name] = _elements(group[name])
+            elif not self._stages[name].extern:
+                group = regions[name] = {name: _middle(self._whole[name], placement.tile)}
+            else:
+                continue
+            self._spread(name, group, collections.defaultdict(float))
+        return held
+
+    def _computed(self, name: str, read: _Region) -> _Region:
+        """An update runs all its steps, however little of it is read."""
+        update, whole = self._stages[name].update, self._whole[name]
+        return tuple(
+            all_ if update and d not in update.pure else read[d] for d, all_ in enumerate(whole)
+        )
+
     def _best_group(self, host: str) -> _Group:
         """Changes one axis at a time, from rows and from whole slices."""
         stage, placement = self._stages[host], self._placements[host]
@@ -117,10 +141,7 @@ class Tiler:
                 continue
             if not self._readers[name] <= set(members):
                 continue
-            region = regions[name]
-            if stage.update:  # It runs all its steps, however little of it is read.
-                pure = stage.update.pure
-                region = tuple(region[d] if d in pure else all_ for d, all_ in enumerate(whole))
+            region = self._computed(name, regions[name])
             elements, points = self._padded(name, region), _elements(whole)
             inside = elements * (self._work[name] + transfer(elements)) + _ALLOCATION
             apart = points * (self._work[name] + transfer(points)) + _ALLOCATION

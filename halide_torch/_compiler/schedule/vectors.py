@@ -73,7 +73,7 @@ class Vectorizer:
         # The partial results have the lanes' axis first, if there is one, and then the reader's.
         axis = 0 if along else list(outside).index(variable) if variable in outside else None
         for part_name, part in parts.items():
-            self._place(part_name, replace(part, label=stage.label), axis)
+            self._place(part_name, replace(part, label=f"parts of {stage.label}"), axis)
         return stage.map(lambda value: replaced(value, {fold.results()[0]: result}))
 
     def _best_axis(self, stage: Stage, is_output: bool, may_split: bool) -> int | None:

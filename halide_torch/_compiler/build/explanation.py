@@ -1,0 +1,50 @@
+"""Says how a kernel would be scheduled, without compiling it."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from ..autodiff.derivatives import derivative, estimates_for
+from ..codegen import pipelines
+from ..errors import BuildError, Refusal
+from ..frontend.generators import read
+from ..frontend.interface import Interface
+from ..ir.estimates import Estimates
+from ..schedule.automatic import automatic_schedule
+from ..schedule.explanation import explained
+from .isolation import run_isolated
+from .kernels import KernelRequest
+
+
+def explain_kernels(requests: Sequence[KernelRequest], sizes: Mapping[str, int]) -> str:
+    outcomes = dict(run_isolated([functools.partial(_lines, r, sizes) for r in requests]))
+    sections = []
+    for index, request in enumerate(requests):
+        lines = outcomes[index]
+        if isinstance(lines, Refusal):
+            lines = [str(lines)]
+        elif isinstance(lines, BuildError):
+            raise BuildError(f"cannot build {request.describe()}: {lines}")
+        sections.append("\n  ".join([request.describe(), *lines]))
+    return "\n".join(sections)
+
+
+def _lines(request: KernelRequest, sizes: Mapping[str, int]) -> list[str]:
+    declaration, (_, path, dtype, variant) = request.declaration, request.kernel
+    target, backward = request.target(), bool(path and declaration.backward)
+    spec, derived = declaration.spec.derivative(path), len(path) > backward
+    written = read(declaration, backward, dtype, target, 1).program
+    program = derivative(written, declaration.spec, path, backward, request.size_class)
+    if spec.strided:
+        return ["One loop over the elements, with no memory beside the inputs and results"]
+    if declaration.schedules_itself(path) and not derived:
+        interface = Interface(spec, dtype, 1)
+        if pipelines.by_hand(declaration, backward, written, interface, target):
+            return ["As the generator schedules it"]
+    if not path and (name := declaration.autoscheduler(variant)):
+        return [f"As {name} schedules it"]
+    machine, estimates = (
+        pipelines.machine_of(target, dtype),
+        estimates_for(written, request.size_class),
+    )
+    schedule = automatic_schedule(program, estimates, machine, derived)
+    return explained(program, schedule, Estimates(sizes), machine.gpu)
