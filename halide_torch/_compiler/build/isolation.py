@@ -22,6 +22,7 @@ from .limits import BUILD_MEGABYTES, BUILD_SECONDS, Limit
 Job = Callable[[], Any]
 
 _PR_SET_PDEATHSIG = 1
+_SECONDS_BETWEEN_MEASUREMENTS = 0.1
 
 
 class TimedOut(BuildError):
@@ -110,6 +111,7 @@ class _Child:
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._status = 0
         self.started, self._inherited = time.monotonic(), _resident_megabytes(os.getpid())
+        self._measured, self._taken = self.started, 0.0
         with warnings.catch_warnings():
             # The child touches none of the locks that other threads may hold.
             warnings.filterwarnings("ignore", ".*fork.*", DeprecationWarning)
@@ -144,7 +146,10 @@ class _Child:
         return pid != 0
 
     def megabytes_taken(self) -> float:
-        return _resident_megabytes(self._pid) - self._inherited
+        if time.monotonic() > self._measured + _SECONDS_BETWEEN_MEASUREMENTS:
+            self._measured = time.monotonic()
+            self._taken = _resident_megabytes(self._pid) - self._inherited
+        return self._taken
 
     def result(self) -> Any:
         with self._result, self._log:

@@ -81,7 +81,11 @@ def build_runtime(cache: Cache, host: str = targets.HOST) -> Entry:
 
 def formula_digest(declaration: Declaration, dtype: str) -> str:
     """Tells whether generate() still computes what it did."""
-    return digest(program_text(read(declaration, False, dtype, hl.get_host_target(), 1).program))
+    try:
+        formula = read(declaration, False, dtype, hl.get_host_target(), 1)
+    except Exception:  # It may be written for a GPU alone; the build reports any other failure.
+        return ""
+    return digest(program_text(formula.program))
 
 
 def build_kernel(request: KernelRequest, cache: Cache) -> Entry:

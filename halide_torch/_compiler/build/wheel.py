@@ -47,7 +47,10 @@ def build_wheel(source: Path, name: str, version: str, folder: Path) -> Path:
     declarations = _load(source)
     specs = [declaration.spec for declaration in declarations]
     cache = open_cache()
-    library = build_library(declarations, cache)
+    try:
+        library = build_library(declarations, cache)
+    finally:
+        cache.tidy()
 
     tag = "py3-none-" + re.sub(r"[-.]", "_", sysconfig.get_platform())
     with tempfile.TemporaryDirectory() as temporary:

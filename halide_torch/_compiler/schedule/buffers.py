@@ -71,14 +71,13 @@ class Buffers:
             0 if size(stage) >= LARGE_STAGE else _WORTH_A_COPY * self._estimates.points(stage.box)
         )
         for copy, plain in uses.items():
-            box, d = list(self._box(_read_in(copy.value))), copy.axis
-            if copy.padded:
-                longest = _MOST_PADDING * (self._estimates.extent(box[d]) + self._lanes)
-                box[d] = analysis.union(
-                    *(analysis.span(_read_in(e).args[d]) for e in plain.values())
-                )
-                if reads[copy] < enough or self._estimates.extent(box[d]) > longest:
-                    continue
+            # What is read, and not the source's own box, so that a read past its end is reported.
+            indices = zip(*(_read_in(e).args for e in plain.values()), strict=True)
+            box, d = [analysis.union(*map(analysis.span, each)) for each in indices], copy.axis
+            row = self._estimates.extent(self._box(_read_in(copy.value))[d])
+            sprawls = self._estimates.extent(box[d]) > _MOST_PADDING * (row + self._lanes)
+            if copy.padded and (reads[copy] < enough or sprawls):
+                continue
             name = f"copy{len(self.stages)}"
             holder = Stage(tuple(box), (copy.value,), label=f"a copy for {stage.label}")
             self.add(name, holder, Placement(d, self._lanes))

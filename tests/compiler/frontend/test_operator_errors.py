@@ -129,3 +129,27 @@ def test_a_crash_of_the_compiler_is_an_exception():
 
     with pytest.raises(RuntimeError, match=r"fatal.*crashed"):
         unary(fatal)(torch.zeros(4))
+
+
+def test_a_read_out_of_bounds_through_a_copy():
+    def products(a, out):
+        r, y = zoo.over(a), zoo.y
+        out[x, y] = hl.sum(a[r + 1, x] * a[r % a.width(), y])
+
+    with pytest.raises(RuntimeError, match="products: Input buffer a is accessed at 4"):
+        unary(products, "a[N, K] -> out[N, N]")(torch.zeros(9, 4))
+
+
+@pytest.mark.cuda
+def test_a_generator_that_takes_a_gpu_alone():
+    @ht.operator("a[N] -> out[N]")
+    @hl.generator(name="gpu_only")
+    class gpu_only:
+        a = hl.InputBuffer(None, 1)
+        out = hl.OutputBuffer(None, 1)
+
+        def generate(self):
+            assert self.target().has_gpu_feature()
+            self.out[x] = 2 * self.a[x]
+
+    assert gpu_only(torch.ones(1, device="cuda")).item() == 2
