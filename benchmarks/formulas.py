@@ -149,6 +149,22 @@ def rms_norm(g: Any) -> None:
     g.out[d, n] = g.h[d, n] * scale[n] * g.gain[d]
 
 
+@formula("scores[N, D] -> out[N, D]")
+def softmax(g: Any) -> None:
+    r, (top, weight, total) = along(g.scores, 0).x, hl.funcs("top weight total")
+    top[n] = ht.math.amax(g.scores[r, n])
+    weight[d, n] = ht.math.exp(g.scores[d, n] - top[n])
+    total[n] = hl.sum(weight[r, n])
+    g.out[d, n] = weight[d, n] / total[n]
+
+
+@formula("points[N, D], shift[D] -> out[N, D]")
+def unit_vectors(g: Any) -> None:
+    r, moved = along(g.points, 0).x, hl.Func("moved")
+    moved[d, n] = g.points[d, n] + g.shift[d]
+    g.out[d, n] = moved[d, n] / hl.sqrt(hl.sum(moved[r, n] * moved[r, n]))
+
+
 def pyramid(levels: int) -> Any:
     """Compresses the detail at each level of a Laplacian pyramid."""
 

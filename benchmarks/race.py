@@ -1,8 +1,9 @@
 """Times contenders against one another."""
 
+import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 _SAMPLE_SECONDS = 0.005
 _FEWEST_ROUNDS = 5
@@ -28,7 +29,7 @@ def race(contenders: dict[str, Callable[[], object]], seconds: float = 1.0) -> d
     return {name: statistics.median(each[name] for each in samples) for name in contenders}
 
 
-def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
+def print_table(title: str, header: list[str], rows: Iterable[list[str]]) -> None:
     print(f"\n### {title}\n")
-    for cells in (header, ["---"] * len(header), *rows):
+    for cells in itertools.chain([header, ["---"] * len(header)], rows):
         print(f"| {' | '.join(cells)} |", flush=True)
