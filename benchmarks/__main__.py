@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-SUITES = ("arithmetic", "custom", "first_use", "imaging", "scheduler")
+SUITES = ("arithmetic", "custom", "first_use", "imaging", "scheduler", "tuning")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {SUITES}; all by default")

@@ -44,7 +44,7 @@ def correlation(first: Tensor, second: Tensor) -> Tensor:
         for top in range(9)
         for left in range(9)
     ]
-    return torch.stack(planes, 1).unflatten(1, (9, 9))
+    return torch.stack(planes, 1).view(-1, 9, 9, height, width)
 
 
 def _depthwise(image: Tensor, taps: Tensor) -> Tensor:

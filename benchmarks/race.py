@@ -3,13 +3,13 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 _SAMPLE_SECONDS = 0.005
 _FEWEST_ROUNDS = 5
 
 
-def race(contenders: dict[str, Callable[[], object]], seconds: float = 1.0) -> dict[str, float]:
+def race(contenders: Mapping[str, Callable[[], object]], seconds: float = 1.0) -> dict[str, float]:
     """Median seconds per call. They take turns, so that drift on the machine hits all alike."""
 
     def sample(contender: Callable[[], object], calls: int) -> float:

@@ -65,12 +65,13 @@ def row(name: str, case: Case, machine: Machine) -> list[str]:
     times = race(contenders, seconds=3)
     ours, best = times.pop("ours"), min(times, key=times.__getitem__)
     memory, arithmetic = _limits(case, arguments, written, machine)
+    limit = "memory" if memory > arithmetic else "arithmetic"
     return [
         f"{name}, {case.shape}",
         f"{ours * 1e3:.1f}",
         f"{times[best] * 1e3:.1f} ({best.split()[0]})",
         f"{times[best] / ours:.1f}",
-        f"{ours / max(memory, arithmetic):.1f} ({'memory' if memory > arithmetic else 'arithmetic'})",
+        f"{ours / max(memory, arithmetic):.1f} ({limit})",
     ]
 
 

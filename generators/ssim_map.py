@@ -6,8 +6,9 @@ In terms of the sum s = a + b and the difference d = a - b, with local means m a
     SSIM = --------------------  *  ----------------  =  luminance * contrast.
            m_s^2 + m_d^2 + 2 C1     v_s + v_d + 2 C2
 
-That takes four blurs where the usual form takes five, and only two planes to feed them: their
-squares are formed in registers. The gradient computes the moments again and saves nothing.
+That takes two planes where the usual form blurs five. Each pass measures its samples from the one
+in the middle, so a variance is never the difference of two large squares. The gradient computes the
+moments again and saves nothing.
 """
 
 import math
@@ -54,25 +55,36 @@ def constant(dtype: hl.Type, value: float) -> hl.Expr:
     return hl.cast(dtype, hl.f64(value))
 
 
-def window_sum(dtype: hl.Type, sample: Callable[[int], hl.Expr]) -> hl.Expr:
+def window_sum(dtype: hl.Type, sample: Callable[[int], hl.Expr], middle: bool = True) -> hl.Expr:
     """The Gaussian-weighted sum of `sample(-RADIUS)` to `sample(RADIUS)`."""
     bell = [math.exp(-(i**2) / (2 * SIGMA**2)) for i in range(RADIUS + 1)]
     window = [constant(dtype, height / (2 * sum(bell) - bell[0])) for height in bell]
-    total = window[0] * sample(0)
-    for i in range(1, RADIUS + 1):
-        total += window[i] * (sample(-i) + sample(i))
-    return total
+    terms = [window[i] * (sample(-i) + sample(i)) for i in range(1, RADIUS + 1)]
+    return sum(terms[1:], window[0] * sample(0) + terms[0] if middle else terms[0])
+
+
+def window_moments(dtype: hl.Type, sample: Callable[[int], hl.Expr]) -> tuple[hl.Expr, hl.Expr]:
+    """The weighted mean and variance."""
+
+    def offset(i: int) -> hl.Expr:
+        return sample(i) - sample(0)
+
+    shift = window_sum(dtype, offset, middle=False)
+    squares = window_sum(dtype, lambda i: offset(i) * offset(i), middle=False)
+    return sample(0) + shift, squares - shift * shift
 
 
 class Blur:
-    """Gaussian blurs of several planes, and of their squares where those are asked for.
+    """Gaussian blurs of several planes, as power 1; and their variances, if asked, as power 2.
 
     Column `phases * x + phase` is addressed as (x, phase). With the even and the odd columns
     apart, two neighbouring vectors of the horizontal pass share their loads, which are unaligned
     and would otherwise bound it.
     """
 
-    def __init__(self, name: str, planes: Sequence[hl.Expr], phases: int, on_gpu: bool) -> None:
+    def __init__(
+        self, name: str, planes: Sequence[hl.Expr], phases: int, on_gpu: bool, variances: bool
+    ) -> None:
         dtype, self.planes = planes[0].type(), len(planes)
         self.source, self.halfway = hl.Func(f"{name}_source"), hl.Func(f"{name}_halfway")
         self.blurred = hl.Func(name)
@@ -86,15 +98,23 @@ class Blur:
         # On a GPU the last pass goes down, so that a warp's results lie along a row.
         first, second = (beside, below) if on_gpu else (below, beside)
 
-        def raised(i: int) -> hl.Expr:
-            value = self.source[*first(i), plane, c, n]
-            return hl.select(power == 1, value, value * value)
+        def source(i: int) -> hl.Expr:
+            return hl.Expr(self.source[*first(i), plane, c, n])
 
+        def halfway(i: int, moment: int = 1) -> hl.Expr:
+            return hl.Expr(self.halfway[*second(i), moment, plane, c, n])
+
+        point = x, phase, y, power, plane, c, n
         self.source[x, phase, y, plane, c, n] = hl.mux(plane, planes)
-        self.halfway[x, phase, y, power, plane, c, n] = window_sum(dtype, raised)
-        self.blurred[x, phase, y, power, plane, c, n] = window_sum(
-            dtype, lambda i: self.halfway[*second(i), power, plane, c, n]
-        )
+        if not variances:
+            self.halfway[point] = window_sum(dtype, source)
+            self.blurred[point] = window_sum(dtype, halfway)
+            return
+        self.halfway[point] = hl.select(power == 1, *window_moments(dtype, source))
+        # The variance is that of the lines' means, and the mean of the lines' variances.
+        mean, between = window_moments(dtype, halfway)
+        within = window_sum(dtype, lambda i: halfway(i, 2))
+        self.blurred[point] = hl.select(power == 1, mean, between + within)
 
     def of(self, index: int, exponent: int = 1) -> hl.Expr:
         return hl.Expr(self.blurred[x, phase, y, exponent, index, c, n])
@@ -150,14 +170,14 @@ class Similarity:
         self.on_gpu = target.has_gpu_feature()
         self.phases = 1 if self.on_gpu else 2
         self.s, self.d = self.read(a) + self.read(b), self.read(a) - self.read(b)
-        moments = Blur("moments", [self.s, self.d], self.phases, self.on_gpu)
+        moments = Blur("moments", [self.s, self.d], self.phases, self.on_gpu, variances=True)
         self.blurs = [moments]
         # For each blur, what is made of it and where that is stored. The CPU fuses them all.
         self.launches: list[tuple[hl.Func, hl.Func]] = []
 
         self.mean_s, self.mean_d = moments.of(0), moments.of(1)
         square_s, square_d = self.mean_s * self.mean_s, self.mean_d * self.mean_d
-        variance_s, variance_d = moments.of(0, 2) - square_s, moments.of(1, 2) - square_d
+        variance_s, variance_d = moments.of(0, 2), moments.of(1, 2)
         c1, c2 = (constant(self.dtype, 2 * k**2) * data_range * data_range for k in (K1, K2))
         # Each is a numerator and a denominator.
         self.luminance = square_s + c1 - square_d, square_s + c1 + square_d
@@ -194,7 +214,7 @@ class Similarity:
         terms = [d_means, d_variance_s, d_variance_d]
         if self.on_gpu:
             terms = self.through_memory(terms, d_out)
-        spread = Blur("spread", terms, self.phases, self.on_gpu)
+        spread = Blur("spread", terms, self.phases, self.on_gpu, variances=False)
         self.blurs.append(spread)
         self.write(d_a, 2 * (spread.of(0) + self.s * spread.of(1) + self.d * spread.of(2)))
 

@@ -10,7 +10,7 @@ from ._decorator import operator
 from ._version import VERSION as __version__  # noqa: F401
 
 __all__ = ["AddFunction", "MulAddFunction", "add", "check", "imaging", "mul", "muladd", "nn"]
-__all__ += ["BuildError", "explain", "operator"]
+__all__ += ["BuildError", "explain", "operator", "tune"]
 
 _NOT_BUILT = (
     f"halide_torch was imported from {__path__[0]}, which holds no compiled extension. In a "
@@ -22,7 +22,7 @@ if _typing.TYPE_CHECKING or _importlib_util.find_spec("halide_torch._C"):
     from . import imaging, nn
     from ._runtime.arithmetic import AddFunction, MulAddFunction, add, mul, muladd
     from ._runtime.check import check
-    from ._runtime.explain import explain
+    from ._runtime.inspection import explain, tune
 elif _sys.modules.get("torch"):
     raise ImportError(_NOT_BUILT)
 # Otherwise this is the build itself, which needs only the decorator and the compiler.

@@ -16,7 +16,7 @@ def operator(
     signature: str,
     *,
     backward: Any | Literal[False] | None = None,
-    schedule: str | None = None,
+    schedule: str | os.PathLike[str] | None = None,
     dtypes: Iterable[object] | None = None,
     sources: Iterable[str | os.PathLike[str]] = (),
     libraries: Iterable[str] = (),
@@ -29,7 +29,8 @@ def operator(
         backward: None derives the gradient. A generator computes it: its inputs are the forward's
             and then `d_<output>`, and its outputs are `d_<input>`. False means no gradient.
         schedule: None uses the class's `schedule` method, or else an automatic schedule.
-            `"manual"` means that `generate` schedules itself. Or an autoscheduler's name.
+            `"manual"` means that `generate` schedules itself. Or an autoscheduler's name, or the
+            `Path` of a file from `ht.tune`.
         dtypes: The floating dtypes to offer; all four by default.
         sources: C++ files that define the generator's extern stages.
         libraries: Libraries that those files need.

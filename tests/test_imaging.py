@@ -226,6 +226,14 @@ def test_ssim_is_symmetric_and_exactly_one_for_equal_images(device):
     assert SSIM(a, a).cpu().unique().tolist() == [1]
 
 
+@pytest.mark.parametrize("offsets", [(300, 300), (0, 300), (-1000, 250)], ids=str)
+def test_ssim_far_from_zero(offsets, device):
+    a = torch.tensor(offsets).repeat_interleave(24) + 0.1 * torch.rand(1, 1, 48, 48)
+    b = a + 0.02 * torch.randn_like(a)
+    actual = ht.imaging.ssim_map(a.to(device), b.to(device)).cpu().double()
+    assert_close(actual, ht.imaging.ssim_map(a.double(), b.double()), rtol=0, atol=1e-2)
+
+
 def test_a_nan_spreads_as_far_as_the_ssim_window(device):
     a, b = ssim_inputs(1, 14, 40, channels=1)
     a[0, 0, 2, 31] = math.nan

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from .._spec.operators import DerivativePath, KernelId, OperatorSpec, bits_of, mask_of, masked
-from .._spec.sizes import SizeClass, size_class
 from .kernels import Kernel, KernelSource, cpu_variant
 from .launch import check_storage, launch
 from .layout import span
@@ -50,13 +49,15 @@ class Executor:
         self.spec = spec
         self.source = source
         self.derivative = functools.cache(spec.derivative)
-        self._kernels: dict[tuple[KernelId, SizeClass], Kernel] = {}
         self._plans: dict[Hashable, Plan] = {}
         self._watchers: dict[DerivativePath, Callable[[KernelId, Kernel], None]] = {}
 
     def watch(self, path: DerivativePath, watcher: Callable[[KernelId, Kernel], None]) -> None:
         """The watcher is shown each kernel that runs for this path."""
         self._watchers[path] = watcher
+
+    def forget_plans(self) -> None:
+        self._plans.clear()
 
     def fake(
         self, tensors: Sequence[Tensor], path: DerivativePath = (), batch_dims: int = 0
@@ -110,7 +111,10 @@ class Executor:
             for output in outputs:  # Nothing flows back from an empty result.
                 output.zero_()
             return []
-        fused = self.source.fuses_gradients and all(output.numel() for output in outputs)
+        fused = self.source.fuses_gradients or self.source.has(
+            *self._wanted(results, tensors, path)
+        )
+        fused = fused and all(output.numel() for output in outputs)
         if len(outputs) > 1 and path and not fused:
             return [
                 kernel
@@ -118,6 +122,14 @@ class Executor:
                 for kernel in self.run_into([output], results, tensors, scalars, (*path[:-1], bit))
             ]
         return [self._launch(outputs, results, tensors, scalars, path)]
+
+    def _wanted(
+        self, results: Results, tensors: Sequence[Tensor], path: DerivativePath
+    ) -> tuple[KernelId, dict[str, int]]:
+        spec = self.derivative(path)
+        target = "cuda" if results.device.type == "cuda" else cpu_variant()
+        wanted = KernelId(self.spec.key, path, dtype_name(_kernel_dtype(spec, results)), target)
+        return wanted, results.sizes | _empty_dimensions(spec, tensors)
 
     def _launch(
         self,
@@ -128,12 +140,8 @@ class Executor:
         path: DerivativePath,
     ) -> Kernel:
         dtype = _kernel_dtype(self.derivative(path), results)
-        target = "cuda" if results.device.type == "cuda" else cpu_variant()
-        wanted = KernelId(self.spec.key, path, dtype_name(dtype), target)
-        sizes = results.sizes | _empty_dimensions(self.derivative(path), tensors)
-        key = wanted, size_class(sizes)
-        if (kernel := self._kernels.get(key)) is None:
-            kernel = self._kernels[key] = self.source.find(wanted, sizes)
+        wanted, sizes = self._wanted(results, tensors, path)
+        kernel = self.source.find(wanted, sizes)
         if watcher := self._watchers.get(path):
             watcher(wanted, kernel)
         if kernel.traits.all_gradients:

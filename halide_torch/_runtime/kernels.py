@@ -24,7 +24,10 @@ class KernelSource(Protocol):
     fuses_gradients: bool
 
     def find(self, wanted: KernelId, sizes: Mapping[str, int]) -> Kernel:
-        """The kernel serves every call whose sizes are in the class of these."""
+        """A kernel that is right for these sizes."""
+
+    def has(self, wanted: KernelId, sizes: Mapping[str, int]) -> bool:
+        """Whether one was built in advance for sizes like these."""
 
 
 @functools.cache
@@ -47,6 +50,9 @@ class LoadedLibrary:
             kernel: Kernel(natives[index], traits, tables=self.manifest.tables.get(kernel, ()))
             for kernel, (index, traits) in self.manifest.kernels.items()
         }
+
+    def has(self, wanted: KernelId, sizes: Mapping[str, int]) -> bool:
+        return False
 
     def find(self, wanted: KernelId, sizes: Mapping[str, int]) -> Kernel:
         if wanted in self.kernels:

@@ -18,6 +18,7 @@ _ACCEPTED_TYPES: dict[str, tuple[type, ...]] = {
     "int": (int, torch.SymInt, numbers.Integral),
     "bool": (bool, torch.SymBool),
 }
+_NO_FORMULA = "was built in advance, and its formula is not at hand"
 
 
 class Operator:
@@ -57,9 +58,12 @@ class Operator:
         return None
 
     def _explain(self, tensors: Sequence[torch.Tensor]) -> str:
-        raise TypeError(
-            f"explain: {self.__name__} was built in advance, and has no formula to show"
-        )
+        raise TypeError(f"explain: {self.__name__} {_NO_FORMULA}")
+
+    def _tune(
+        self, tensors: Sequence[torch.Tensor], scalars: Sequence[float], seconds: float, save: Any
+    ) -> None:
+        raise TypeError(f"tune: {self.__name__} {_NO_FORMULA}")
 
     def _resolve(self, *arguments: Any) -> tuple[Registration, Sequence[Any]]:
         return self._registration, self._bind(arguments, {})

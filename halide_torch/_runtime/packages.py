@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from .._spec.operators import FORMAT_VERSION, KernelId
+from .._spec.sizes import belongs
 from .._version import VERSION
-from .kernels import Kernel, open_library
+from .kernels import Kernel, LoadedLibrary, open_library
 from .operator import Operator
 from .registration import Registration
 
@@ -34,8 +35,22 @@ class _PackageKernels:
             for record in (json.loads(index.read_text()) if index.is_file() else [])
             for operator, path, dtype, target in record["kernels"]
         }
+        index = folder / "tuned.json"
+        self._tuned = [
+            (record["size_class"], open_library(folder / record["file"]))
+            for record in (json.loads(index.read_text()) if index.is_file() else [])
+        ]
+
+    def _tuned_for(self, wanted: KernelId, sizes: Mapping[str, int]) -> LoadedLibrary | None:
+        libraries = (library for size_class, library in self._tuned if belongs(sizes, size_class))
+        return next((library for library in libraries if wanted in library.kernels), None)
+
+    def has(self, wanted: KernelId, sizes: Mapping[str, int]) -> bool:
+        return self._tuned_for(wanted, sizes) is not None
 
     def find(self, wanted: KernelId, sizes: Mapping[str, int]) -> Kernel:
+        if tuned := self._tuned_for(wanted, sizes):
+            return tuned.find(wanted, sizes)
         library = self.portable
         if record := self._extern.get(wanted):
             self._check_torch(wanted.operator, record)

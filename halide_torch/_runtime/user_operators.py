@@ -6,22 +6,24 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compiler.build import first_use
+from .._compiler.build import first_use, schedule_files
 from .._compiler.build.explanation import explain_kernels
 from .._compiler.build.interpreter import plain_values
 from .._compiler.build.kernels import KernelRequest
 from .._compiler.errors import Refusal
 from .._compiler.frontend.declaration import Declaration
 from .._spec.operators import Argument, DerivativePath, KernelId, mask_of
-from .._spec.sizes import size_class
+from .._spec.sizes import SizeClass, SizeClasses
 from .kernels import Kernel, cpu_variant, open_library
 from .operator import Operator
 from .registration import Registration
+from .trials import Call
 from .validation import Results, describe_results, dtype_name, dtype_of
 
 _definitions: collections.Counter[str] = collections.Counter()
@@ -34,15 +36,32 @@ class _FirstUse:
         self._declaration = declaration
         self._first: tuple[str, str] | None = None  # A dtype, and the formula for it.
         self._refusals: dict[KernelId, str] = {}
+        self._kernels: dict[tuple[KernelId, SizeClass], Kernel] = {}
+        self._classes = SizeClasses()
+        self._checked = False
+
+    def restart(self, declaration: Declaration) -> None:
+        """With another schedule."""
+        self._declaration, self._kernels, self._classes = declaration, {}, SizeClasses()
+
+    def has(self, wanted: KernelId, sizes: Mapping[str, int]) -> bool:
+        return False
 
     def find(self, wanted: KernelId, sizes: Mapping[str, int]) -> Kernel:
+        key = wanted, self._classes.of(sizes)
+        if key not in self._kernels:
+            self._kernels[key] = self._build(*key, sizes)
+        return self._kernels[key]
+
+    def _build(self, wanted: KernelId, size_class: SizeClass, sizes: Mapping[str, int]) -> Kernel:
         if wanted in self._refusals:
             raise Refusal(self._refusals[wanted])
         declaration = self._declaration
+        if not self._checked:
+            self._checked = True
+            first_use.current_schedules(declaration)
         autoscheduled = not wanted.path and declaration.autoscheduler(wanted.target)
-        request = KernelRequest(
-            declaration, wanted, size_class=() if autoscheduled else size_class(sizes)
-        )
+        request = KernelRequest(declaration, wanted, size_class=() if autoscheduled else size_class)
         dtype = self._first[0] if self._first else wanted.dtype
         try:
             library, formula = first_use.build_shared_library(request, dtype)
@@ -66,10 +85,10 @@ class _FirstUse:
 
 class _DeclaredOperator(Operator):
     _declaration: Declaration
+    _source: _FirstUse
 
-    def _explain(self, tensors: Sequence[Tensor]) -> str:
+    def _passes(self, tensors: Sequence[Tensor], results: Results) -> list[KernelRequest]:
         spec = self._declaration.spec
-        results = describe_results(spec, tensors)
         paths: list[DerivativePath] = [()]
         wanted = mask_of(t.requires_grad for t in tensors) or mask_of(
             a.floating for a in spec.tensors
@@ -79,11 +98,51 @@ class _DeclaredOperator(Operator):
         dtype = spec.kernel_dtype(dtype_name(results.dtype))
         target = "cuda" if results.device.type == "cuda" else cpu_variant()
         kernels = [KernelId(spec.key, path, dtype, target) for path in paths]
-        requests = [
-            KernelRequest(self._declaration, k, size_class=size_class(results.sizes))
-            for k in kernels
+        size_class = SizeClasses().of(results.sizes)
+        return [KernelRequest(self._declaration, k, size_class=size_class) for k in kernels]
+
+    def _explain(self, tensors: Sequence[Tensor]) -> str:
+        results = describe_results(self._declaration.spec, tensors)
+        return explain_kernels(self._passes(tensors, results), results.sizes)
+
+    def _tune(
+        self, tensors: Sequence[Tensor], scalars: Sequence[float], seconds: float, save: Path | None
+    ) -> None:
+        from .tuning import Tuner  # It is slow to import.
+
+        declaration, tuner = self._declaration, Tuner(self.__name__, seconds)
+        spec, results = declaration.spec, describe_results(declaration.spec, tensors)
+        if results.device.type == "meta" or 0 in (*results.sizes.values(), *results.shapes[0]):
+            raise ValueError(f"tune: expected tensors with elements for {spec.name} to run on")
+        earlier = schedule_files.read_schedules(save) if save and save.exists() else []
+        requests = self._passes(tensors, results)
+        dtype = getattr(torch, requests[0].kernel.dtype)
+        inputs = [
+            t.detach().to("cpu", dtype_of(a, dtype))
+            for t, a in zip(tensors, spec.tensors, strict=True)
         ]
-        return explain_kernels(requests, results.sizes)
+        draw = torch.Generator().manual_seed(0)
+        upstream = [
+            torch.randn(shape, dtype=dtype_of(output, dtype), generator=draw, device="cpu")
+            for output, shape in zip(spec.outputs, results.shapes, strict=True)
+            if output.floating
+        ]
+        calls = [
+            (r, Call(spec.derivative(path), dtype, results.device, given, scalars))
+            for r, given in zip(requests, (inputs, inputs + upstream), strict=False)
+            for path in [r.kernel.path]
+        ]
+        passes = tuner.tune(calls)
+        formula = first_use.formula_of(declaration, dtype_name(dtype))
+        schedule = schedule_files.TunedSchedule(
+            formula, results.device.type, dtype_name(dtype), requests[0].size_class, passes
+        )
+        self._declaration = replace(declaration, tuned=(schedule, *declaration.tuned))
+        self._source.restart(self._declaration)
+        self._registration.executor.forget_plans()
+        schedule_files.keep(schedule)
+        if save:
+            schedule_files.write_schedules(save, schedule, earlier)
 
     def _plain_values(
         self, calls: Sequence[Sequence[Tensor]], scalars: Sequence[float]
@@ -132,11 +191,12 @@ def define(declaration: Declaration) -> Operator:
     if _definitions[namespace] > 1:
         namespace += f"_{_definitions[namespace]}"
     written = declaration.generator.__base__
+    source = _FirstUse(declaration)
     operator = _DeclaredOperator(
-        Registration(namespace, declaration.spec, _FirstUse(declaration)),
+        Registration(namespace, declaration.spec, source),
         written.__module__,
         written.__qualname__,
         written.__doc__,
     )
-    operator._declaration = declaration
+    operator._declaration, operator._source = declaration, source
     return operator

@@ -1,8 +1,9 @@
 """Composes programs from random_steps.py, and compares every derivative with torch's.
 
-`python -m tests.compiler.random_programs FIRST LAST` runs a range of seeds.
+`python -m tests.compiler.random_programs FIRST LAST` runs a range of seeds, on CUDA if it can.
 """
 
+import contextlib
 import random
 import sys
 import time
@@ -13,7 +14,9 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import halide_torch as ht
+from halide_torch._spec.sizes import widened
 
+from .. import simulator
 from .random_steps import SCALAR_STEPS, STEPS, Context, hl, x, y
 
 SHAPES = [(1, 1), (1, 4), (3, 1), (2, 2), (5, 7), (3, 19)]
@@ -103,21 +106,43 @@ def check(steps, device="cpu", shapes=SHAPES):
         )
 
 
+def drawn_schedules(seed):
+    """Half of the scheduler's decisions go to any option, whatever it costs."""
+
+    def pick(self, question, costs):
+        draw = random.Random(f"{seed} {question}")
+        return draw.choice(list(costs)) if draw.random() < 0.5 else min(costs, key=costs.get)
+
+    return mock.patch("halide_torch._compiler.schedule.choices.Choices.pick", pick)
+
+
+def kernels_for(exact):
+    """As large calls get: for their very sizes, or for sizes like theirs."""
+
+    def size_class(self, sizes):
+        return widened(tuple((s, size, size) for s, size in sizes.items()), sizes if exact else ())
+
+    return mock.patch("halide_torch._spec.sizes.SizeClasses.of", size_class)
+
+
 def check_seed(seed, device="cpu"):
-    """Every third gets kernels for its own sizes, as a large call does."""
-    if seed % 3:
-        return check(recipe(seed), device, SHAPES if device == "cpu" else SHAPES[:-1:2])
-    shape = random.Random(seed).choice([(2, 70), (70, 3), (17, 19), (1, 33)])
-    with mock.patch("halide_torch._spec.sizes._WORTH_A_KERNEL", 0):
-        check(recipe(seed), device, [shape])
+    """Odd seeds draw their schedules. Two seeds in three get kernels for one class of sizes."""
+    with drawn_schedules(seed) if seed % 2 else contextlib.nullcontext():
+        if seed % 3 == 1:
+            return check(recipe(seed), device, SHAPES if device == "cpu" else SHAPES[:-1:2])
+        shapes = [(2, 70), (70, 3), (17, 19), (1, 33), (16, 32), (4, 12), (66, 130), (5, 300)]
+        with kernels_for(exact=seed % 9 != 2):
+            check(recipe(seed), device, [random.Random(seed).choice(shapes)])
 
 
 def main(first, last):
-    failures = 0
+    failures, device = 0, "cuda" if torch.cuda.is_available() else "cpu"
+    if simulator.is_active():
+        simulator.install_torch_kernels()
     for seed in range(first, last + 1):
         start, verdict = time.perf_counter(), "ok"
         try:
-            check_seed(seed)
+            check_seed(seed, device)
         except (AssertionError, RuntimeError) as error:
             failures, verdict = failures + 1, f"FAILED {recipe(seed)}\n{error}"
         print(f"{seed}: {time.perf_counter() - start:.0f} s {verdict}", flush=True)

@@ -7,13 +7,13 @@ from .random_programs import check, check_seed
 pytestmark = pytest.mark.compiler
 
 
-@pytest.mark.parametrize("seed", [*range(8), 69, 72])
+@pytest.mark.parametrize("seed", [*range(8), 69, 72, 1011])
 def test_on_the_cpu(seed):
     check_seed(seed)
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("seed", range(11, 14))
+@pytest.mark.parametrize("seed", [*range(11, 15), 2019])
 def test_on_cuda(seed):
     check_seed(seed, "cuda")
 

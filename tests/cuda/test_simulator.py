@@ -40,13 +40,16 @@ def launch(
     tensor: torch.Tensor,
     stream: torch.cuda.Stream | None = None,
     grid: Sequence[int] = (1, 1, 1),
+    threads: int = 1,
+    shared: int = 0,
 ) -> int:
     status, kernel = load(body)
     assert status == SUCCESS
     address = ctypes.c_uint64(tensor.data_ptr())
     arguments = (ctypes.c_void_p * 1)(ctypes.addressof(address))
     handle = ctypes.c_void_p((stream or torch.cuda.current_stream()).cuda_stream)
-    return control.library().cuLaunchKernel(kernel, *grid, 1, 1, 1, 0, handle, arguments, None)
+    shape = (*grid, threads, 1, 1, shared)
+    return control.library().cuLaunchKernel(kernel, *shape, handle, arguments, None)
 
 
 @pytest.fixture
@@ -110,6 +113,37 @@ def test_a_fault_surfaces_at_the_next_wait(body: str, device: str, fault: str) -
     tensor = torch.zeros(4, device=device)
     assert launch(body, tensor) == SUCCESS
     with pytest.raises(RuntimeError, match=fault):
+        torch.cuda.synchronize()
+
+
+def test_traffic_is_counted(counter: torch.Tensor) -> None:
+    with control.record() as recording:
+        launch(INCREMENT + " ld.global.b32 %r1, [%rd0];", counter, grid=(3, 1, 1), threads=5)
+        torch.cuda.synchronize()
+    (counted,) = recording.launches
+    assert (counted.bytes_loaded, counted.bytes_stored, recording.bytes_moved) == (120, 60, 180)
+
+
+def test_threads_take_their_turns_in_each_order(counter: torch.Tensor) -> None:
+    last = []
+    for order in control.THREAD_ORDERS:
+        with control.thread_order(order):
+            launch("mov.u32 %r0, %tid.x; st.global.b32 [%rd0], %r0;", counter, threads=100)
+        last.append(counter.item())
+    assert last[:2] == [99, 0] and 0 < last[2] < 99
+
+
+PUT = "mov.u32 %r0, %tid.x; shl.b32 %r1, %r0, 2; st.shared.b32 [%r1], %r0; xor.b32 %r2, %r1, 4;"
+GET = "ld.shared.b32 %r3, [%r2]; atom.global.add.u32 %r0, [%rd0], %r3;"
+
+
+@pytest.mark.parametrize("order", control.THREAD_ORDERS)
+def test_a_missing_barrier_is_caught(order: str, counter: torch.Tensor) -> None:
+    with control.thread_order(order):
+        launch(f"{PUT} bar.sync 0; {GET}", counter, threads=4, shared=16)
+        assert counter.item() == 6
+        launch(f"{PUT} {GET}", counter, threads=4, shared=16)
+    with pytest.raises(RuntimeError, match="missing barrier"):
         torch.cuda.synchronize()
 
 

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 CUDA_ERROR_UNKNOWN = 999
+THREAD_ORDERS = ("forward", "backward", "shuffled")
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,19 @@ class Launch:
     arguments: list[int]  # Addresses, and the bits of scalars.
     widest_load: int  # Bytes of global memory; zero if the kernel has not run yet.
     widest_store: int
+    bytes_loaded: int  # From global memory, by all threads, as if there were no cache.
+    bytes_stored: int
+    shared_bytes: int  # For each block.
 
 
 @dataclass
 class Recording:
     launches: list[Launch] = field(default_factory=list)
     calls: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(launch.bytes_loaded + launch.bytes_stored for launch in self.launches)
 
 
 @cache
@@ -67,6 +75,16 @@ def failing(call: str, *, after: int = 0, status: int = CUDA_ERROR_UNKNOWN) -> I
     finally:
         never_failed = library().simulator_cancel_failure()
     assert not never_failed, f"{call} was not called {after + 1} time(s)"
+
+
+@contextmanager
+def thread_order(order: str) -> Iterator[None]:
+    """How the threads of each block that is launched take their turns between two barriers."""
+    library().simulator_set_thread_order(THREAD_ORDERS.index(order))
+    try:
+        yield
+    finally:
+        library().simulator_set_thread_order(0)
 
 
 def set_compute_capability(device: int, major: int, minor: int) -> None:

@@ -3,16 +3,12 @@
 from dataclasses import replace
 
 from ..._spec.operators import DerivativePath, OperatorSpec, masked
-from ..._spec.sizes import SizeClass, sizes_in
+from ..._spec.sizes import SHORT, SizeClass
 from ..ir.estimates import Estimates
 from ..ir.expr import Expr, const
+from ..ir.normalize import specialized
 from ..ir.program import Builder, Program, rewrite
 from .gradients import gradients
-
-
-def estimates_for(program: Program, size_class: SizeClass) -> Estimates:
-    limits = {symbol: sizes_in(ceiling) for symbol, ceiling in size_class}
-    return Estimates({**Estimates.guess(program).sizes, **dict(size_class)}, limits)
 
 
 def derivative(
@@ -23,7 +19,9 @@ def derivative(
     size_class: SizeClass = (),
 ) -> Program:
     """`program` is the forward pass; or, if `backward`, every first gradient."""
-    estimates = estimates_for(program, size_class)
+    estimates = Estimates.of_class(program, size_class)
+    # The long sizes keep their names, by which the scheduler tells dimensions apart.
+    program = specialized(program, {s: n for s, n in estimates.exact.items() if n <= SHORT})
     if backward:
         outputs = iter(program.outputs)
         by_tensor = [next(outputs) if tensor.floating else None for tensor in spec.tensors]
@@ -34,7 +32,7 @@ def derivative(
         wanted = [tensor.name for tensor in masked(known, path[order])]
         program = gradients(program, upstream, wanted, estimates)
     tensors = spec.derivative(path).tensors
-    empty = {t.name for t in tensors if any((dim, 0) in size_class for dim in t.dims or ())}
+    empty = {t.name for t in tensors if any((dim, 0, 0) in size_class for dim in t.dims or ())}
     return _without(program, empty) if empty and len(path) > backward else program
 
 

@@ -2,13 +2,14 @@
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass, replace
 
 from ..ir.estimates import Estimates
 from ..ir.expr import Expr, const, var, walk
 from ..ir.intervals import Analysis, Span, first
 from ..ir.program import Values, axes
-from ..ir.simplify import linear, simplify, substitute
+from ..ir.simplify import constant_of, linear, simplify, substitute
 from .cotangents import Cotangent
 
 
@@ -64,6 +65,11 @@ def _step(flow: Flow, d: int, fresh: tuple[Expr, Expr], estimates: Estimates) ->
         return replace(settled, cotangent=flow.cotangent.within(axis.equals(index)))
     # The others remain as loops at every point, so only the widest is worth solving for.
     widest = max(unknowns, key=lambda variable: estimates.extent(flow.ranges[variable]))
+    for variable in unknowns:  # But the digits of 4 * i + j leave no loop at all.
+        digits = [v for v in unknowns if _coefficient(index, v) == 1]
+        counts = [constant_of(flow.ranges[v].extent) or math.inf for v in digits]
+        if len(unknowns) == 2 and 1 < sum(counts) <= (_coefficient(index, variable) or 0):
+            widest = variable
     factor = _coefficient(index, widest)
     if factor is None:
         return _without_division(flow, index, widest, fresh)

@@ -1,15 +1,18 @@
 """Builds every kernel of some operators, for the extension or for a wheel."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..._spec.operators import DerivativePath, KernelId, Manifest, OperatorSpec
+from ..._spec.sizes import SHORT, SizeClass, widened
 from ..codegen import targets
 from ..errors import BuildError, Refusal
 from ..frontend.declaration import Declaration
 from .cache import Cache, Entry
+from .first_use import current_schedules
 from .isolation import Job, run_isolated
 from .kernels import KernelRequest, build_kernel, build_runtime
 from .linking import Library
@@ -66,7 +69,7 @@ def build_library(
                 if reason:
                     manifest.refusals[kernel] = reason
                 else:
-                    requests.append(KernelRequest(declaration, kernel, emit, host=host))
+                    requests.append(KernelRequest(declaration, kernel, emit, answers={}, host=host))
 
     jobs = [functools.partial(build_kernel, request, cache) for request in requests]
     outcomes = _run("compiling", jobs, [request.describe() for request in requests], workers)
@@ -81,6 +84,31 @@ def build_library(
     for operator, reason in dict.fromkeys((k.operator, r) for k, r in manifest.refusals.items()):
         print(f"warning: {operator}: {reason}", file=sys.stderr)
     return library
+
+
+def build_tuned(declaration: Declaration, cache: Cache) -> list[tuple[SizeClass, Library]]:
+    """Kernels for the sizes in its schedule file, and for those nearby."""
+    requests = []
+    batches = {dims[0] for output in declaration.spec.outputs if (dims := output.dims)}
+    for schedule in current_schedules(declaration) if not declaration.sources else ():
+        fixed = {s for s, _, size in schedule.size_class if size <= SHORT and s not in batches}
+        classes = dict.fromkeys([schedule.size_class, widened(schedule.size_class, fixed)])
+        for size_class, (path, answers), target in itertools.product(
+            classes, schedule.passes.items(), targets.all_targets()
+        ):
+            if schedule.covers(
+                kernel := KernelId(declaration.spec.key, path, schedule.dtype, target)
+            ):
+                requests.append(KernelRequest(declaration, kernel, (), size_class, answers))
+    jobs = [functools.partial(build_kernel, request, cache) for request in requests]
+    outcomes = _run("compiling tuned", jobs, [request.describe() for request in requests], None)
+    libraries: dict[SizeClass, Library] = {}
+    for request, outcome in zip(requests, outcomes, strict=True):
+        if not isinstance(outcome, Entry):
+            raise BuildError(f"cannot build {request.describe()} as it was tuned: {outcome}")
+        empty = Library(Manifest([], {}, {}), [], build_runtime(cache))
+        libraries.setdefault(request.size_class, empty).add(request.kernel, outcome)
+    return list(libraries.items())
 
 
 def _run(verb: str, jobs: Sequence[Job], labels: Sequence[str], workers: int | None) -> list[Any]:

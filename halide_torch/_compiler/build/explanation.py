@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Mapping, Sequence
 
-from ..autodiff.derivatives import derivative, estimates_for
 from ..codegen import pipelines
 from ..errors import BuildError, Refusal
 from ..frontend.generators import read
@@ -30,21 +29,16 @@ def explain_kernels(requests: Sequence[KernelRequest], sizes: Mapping[str, int])
 
 def _lines(request: KernelRequest, sizes: Mapping[str, int]) -> list[str]:
     declaration, (_, path, dtype, variant) = request.declaration, request.kernel
-    target, backward = request.target(), bool(path and declaration.backward)
-    spec, derived = declaration.spec.derivative(path), len(path) > backward
+    target, backward, spec = request.target(), request.backward, declaration.spec.derivative(path)
     written = read(declaration, backward, dtype, target, 1).program
-    program = derivative(written, declaration.spec, path, backward, request.size_class)
+    program, setting = request.tuned().to_schedule(written)
     if spec.strided:
         return ["One loop over the elements, with no memory beside the inputs and results"]
-    if declaration.schedules_itself(path) and not derived:
+    if declaration.schedules_itself(path) and not request.derived:
         interface = Interface(spec, dtype, 1)
         if pipelines.by_hand(declaration, backward, written, interface, target):
             return ["As the generator schedules it"]
     if not path and (name := declaration.autoscheduler(variant)):
         return [f"As {name} schedules it"]
-    machine, estimates = (
-        pipelines.machine_of(target, dtype),
-        estimates_for(written, request.size_class),
-    )
-    schedule = automatic_schedule(program, estimates, machine, derived)
-    return explained(program, schedule, Estimates(sizes), machine.gpu)
+    schedule = automatic_schedule(program, setting)
+    return explained(program, schedule, Estimates(sizes), setting.machine.gpu)

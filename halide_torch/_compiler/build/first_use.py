@@ -8,15 +8,20 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..._spec.operators import Manifest
 from ..errors import BuildError
+from ..frontend.declaration import Declaration
+from ..schedule.choices import Question
 from .cache import Cache, Entry, digest, user_cache_folder
 from .extern import ExternCode
 from .isolation import Job, TimedOut, run_isolated
 from .kernels import KernelRequest, build_kernel, build_runtime, compiler_version, formula_digest
 from .linking import SHARED_SUFFIX, Library
+from .schedule_files import TunedSchedule
+
+Candidate: TypeAlias = tuple[Path, dict[str, Question]]
 
 AUTOSCHEDULER_SECONDS = 60.0
 _QUIET_SECONDS = 3.0
@@ -46,6 +51,38 @@ def build_autoscheduled_library(request: KernelRequest, automatic: Path) -> Path
             cache.get(marker, lambda _: problem)
     warnings.warn(f"{name} gave no schedule, so the automatic one is used: {problem}", stacklevel=2)
     return None
+
+
+def build_candidate(request: KernelRequest) -> Candidate:
+    cache = open_cache()
+    kernel, runtime = _run(request, _jobs(request, cache), cache)
+    questions = {name: Question(*question) for name, question in kernel.facts["questions"].items()}
+    return _linked(request, kernel, runtime, cache), questions
+
+
+def build_candidates(requests: Sequence[KernelRequest], seconds: float) -> list[Candidate | None]:
+    """None for each that fails, or is not built in time."""
+    jobs = [functools.partial(build_kernel, request, open_cache()) for request in requests]
+    outcomes = dict(run_isolated(jobs, time_limit=max(seconds, 1e-3)))
+    built = (isinstance(outcomes[index], Entry) for index in range(len(requests)))
+    return [build_candidate(r) if ok else None for r, ok in zip(requests, built, strict=True)]
+
+
+def formula_of(declaration: Declaration, dtype: str) -> str:
+    ((_, formula),) = run_isolated([functools.partial(formula_digest, declaration, dtype)])
+    return formula if isinstance(formula, str) else ""
+
+
+def current_schedules(declaration: Declaration) -> list[TunedSchedule]:
+    """Those in its schedule file that were made for its formula. Warns if any was not."""
+    current = [s for s in declaration.tuned if s.formula == formula_of(declaration, s.dtype)]
+    if len(current) < len(declaration.tuned):
+        warnings.warn(
+            f"{declaration.spec.name}: its schedule file was made for another formula, and is "
+            "ignored; run ht.tune again",
+            stacklevel=2,
+        )
+    return current
 
 
 def _jobs(request: KernelRequest, cache: Cache) -> list[Job]:

@@ -13,7 +13,7 @@ import halide as hl
 
 from ..._spec.operators import KernelId, KernelTraits, mask_of
 from ..._spec.sizes import SizeClass
-from ..autodiff.derivatives import derivative, estimates_for
+from ..autodiff.derivatives import derivative
 from ..codegen import pipelines, targets
 from ..codegen.atomics import refuse_cpu_loops
 from ..codegen.cuda_lowering import lower_for_cuda
@@ -23,9 +23,14 @@ from ..frontend.declaration import Declaration
 from ..frontend.generators import read
 from ..frontend.interface import Interface
 from ..frontend.schedules import GivenSchedule
+from ..ir.estimates import Estimates
 from ..ir.printer import program_text
+from ..ir.program import Program
+from ..schedule.choices import Choices, Question
+from ..schedule.plan import Setting
 from .cache import Cache, Entry, digest
 from .extern_stages import extern_functions
+from .schedule_files import anything_kept, fingerprint, kept_schedules
 
 _HALIDE_VERSION = metadata.version("halide")
 _FEATURES = "-strict_float-no_runtime-no_bounds_query"  # The first keeps NaN and infinities.
@@ -43,12 +48,42 @@ class KernelRequest:
     kernel: KernelId
     emit: tuple[str, ...] = ()  # Keys of _READABLE_FILES.
     size_class: SizeClass = ()
+    # To the scheduler's questions. None takes those that were tuned, if any were.
+    answers: Mapping[str, str] | None = None
     # Sizes for the operator's named autoscheduler. None asks for our own automatic schedule.
     autoschedule_for: Mapping[str, int] | None = None
     host: str = targets.HOST
 
     def target(self) -> Any:
         return hl.Target(self.host + targets.FEATURES[self.kernel.target] + _FEATURES)
+
+    @property
+    def backward(self) -> bool:
+        """Whether it starts from a hand-written backward generator."""
+        return bool(self.kernel.path and self.declaration.backward)
+
+    @property
+    def derived(self) -> bool:
+        return len(self.kernel.path) > self.backward
+
+    def tuned(self) -> "KernelRequest":
+        """With the answers from the operator's schedule file, or else from the last search."""
+        if self.answers is not None or not (self.declaration.tuned or anything_kept()):
+            return self
+        declaration, (_, path, dtype, _) = self.declaration, self.kernel
+        formula = formula_digest(declaration, dtype)
+        for schedule in (*declaration.tuned, *kept_schedules(formula)):
+            if schedule.formula == formula and schedule.covers(self.kernel):
+                return replace(self, answers=schedule.answers(path, self.size_class))
+        return replace(self, answers={})
+
+    def to_schedule(self, written: Program) -> tuple[Program, Setting]:
+        """Its own Program, from the generator's; and what the scheduler is to go by."""
+        spec, (_, path, dtype, _) = self.declaration.spec, self.kernel
+        estimates = Estimates.of_class(written, self.size_class)
+        machine = pipelines.machine_of(self.target(), dtype)
+        setting = Setting(estimates, machine, self.derived, Choices(self.answers or {}))
+        return derivative(written, spec, path, self.backward, self.size_class), setting
 
     def describe(self) -> str:
         operator, path, dtype, target = self.kernel
@@ -85,15 +120,16 @@ def formula_digest(declaration: Declaration, dtype: str) -> str:
         formula = read(declaration, False, dtype, hl.get_host_target(), 1)
     except Exception:  # It may be written for a GPU alone; the build reports any other failure.
         return ""
-    return digest(program_text(formula.program))
+    return fingerprint(formula.program)
 
 
 def build_kernel(request: KernelRequest, cache: Cache) -> Entry:
     """The entry is named as its C function.
 
-    Its facts are `traits`, `tables`, `warnings`, and `stages` for its extern functions.
+    Its facts are `traits`, `tables`, `warnings`, `stages` for its extern functions, and the
+    scheduler's `questions`.
     """
-    declaration, path = request.declaration, request.kernel.path
+    declaration, path, request = request.declaration, request.kernel.path, request.tuned()
     try:
         return _build(request, cache, all_gradients=False)
     except hl.HalideError:
@@ -109,8 +145,7 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
     declaration, (_, path, dtype, variant) = request.declaration, request.kernel
     target = request.target()
     spec, on_gpu = declaration.spec.derivative(path), variant == "cuda"
-    backward = bool(path and declaration.backward)
-    derived = len(path) > backward
+    backward = request.backward
     rank = (GPU_RANK if on_gpu else CPU_RANK) if spec.strided else 1
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
@@ -123,7 +158,7 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
         formula = read(declaration, backward, dtype, target, rank)
 
     interface, by_hand = Interface(spec, dtype, rank), None
-    if declaration.schedules_itself(path) and not derived:
+    if declaration.schedules_itself(path) and not request.derived:
         by_hand = pipelines.by_hand(declaration, backward, formula.program, interface, target)
     elif formula.scheduled:
         messages.append(_SCHEDULE_IGNORED)
@@ -131,20 +166,25 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
         declaration.autoscheduler(variant) if request.autoschedule_for is not None else None
     )
 
+    questions: dict[str, Question] = {}
+
     def schedule() -> Pipeline:
-        estimates = estimates_for(formula.program, request.size_class)
-        program = derivative(formula.program, declaration.spec, path, backward, request.size_class)
-        fresh = Interface(spec, dtype, rank)
+        program, setting = request.to_schedule(formula.program)
+        fresh = Interface(spec, dtype, rank, setting.estimates.exact)
         if autoscheduler:
             sizes = request.autoschedule_for or {}
             return pipelines.autoscheduled(program, fresh, autoscheduler, sizes, target)
-        make = pipelines.strided if strided else pipelines.automatic
-        return make(program, fresh, estimates, target, derived)
+        pipeline = (pipelines.strided if strided else pipelines.automatic)(
+            program, fresh, setting, target
+        )
+        questions.update(setting.choices.asked)
+        return pipeline
 
     key = digest(
         compiler_version(),
         program_text(formula.program),
         GivenSchedule(by_hand.outputs).text() if by_hand else request.size_class,
+        None if by_hand else sorted((request.answers or {}).items()),
         (spec.inputs, spec.outputs, str(target), strided, backward),
         (autoscheduler, all_gradients, request.emit),
     )
@@ -158,7 +198,8 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
         stages = extern_functions(pipeline.program, declaration.spec)
         traits = KernelTraits(not strided, False, False, all_gradients)
         traits = _compile(pipeline, request, target, folder / name, traits)
-        return {"traits": traits, "tables": pipeline.tables, "stages": stages, "warnings": messages}
+        facts = {"traits": traits, "tables": pipeline.tables, "stages": stages}
+        return facts | {"warnings": messages, "questions": questions}
 
     return cache.get(name, compile_into)
 

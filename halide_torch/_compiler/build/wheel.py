@@ -12,11 +12,12 @@ from pathlib import Path
 from wheel.wheelfile import WheelFile
 
 from ..._spec.operators import KernelId, OperatorSpec
+from ..._spec.sizes import SizeClass
 from ..._version import VERSION
 from ..errors import BuildError, Refusal
 from ..frontend.declaration import Declaration
 from ..frontend.discovery import declarations_in
-from .ahead_of_time import build_library
+from .ahead_of_time import build_library, build_tuned
 from .cache import Cache
 from .extern import ExternCode
 from .first_use import open_cache
@@ -49,6 +50,7 @@ def build_wheel(source: Path, name: str, version: str, folder: Path) -> Path:
     cache = open_cache()
     try:
         library = build_library(declarations, cache)
+        tuned = [each for declaration in declarations for each in build_tuned(declaration, cache)]
     finally:
         cache.tidy()
 
@@ -58,6 +60,7 @@ def build_wheel(source: Path, name: str, version: str, folder: Path) -> Path:
         package.mkdir()
         info.mkdir()
         _link(library, declarations, package, cache)
+        _link_tuned(tuned, package)
         (package / "py.typed").touch()
         (package / "__init__.py").write_text(
             template("package.py.in").substitute(
@@ -117,6 +120,16 @@ def _link(library: Library, declarations: list[Declaration], package: Path, cach
     if records:
         (package / "extern.json").write_text(json.dumps(records))
     portable.link(package / f"kernels{SHARED_SUFFIX}")
+
+
+def _link_tuned(libraries: list[tuple[SizeClass, Library]], package: Path) -> None:
+    """Apart from the others, which a run time that knows nothing of these can use alone."""
+    records = []
+    for number, (size_class, library) in enumerate(libraries):
+        records.append({"file": f"tuned{number}{SHARED_SUFFIX}", "size_class": size_class})
+        library.link(package / f"tuned{number}{SHARED_SUFFIX}")
+    if records:
+        (package / "tuned.json").write_text(json.dumps(records))
 
 
 def _load(source: Path) -> list[Declaration]:

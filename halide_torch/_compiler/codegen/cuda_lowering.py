@@ -21,7 +21,12 @@ def lower_for_cuda(
     if given:
         _refuse_host_stages(given)
     # A scalar load costs a GPU the same at any stride, so only vector code needs its inputs copied.
-    vectorized = traits.unit_stride and bool(given and given.vectorized)
+    vectorized = traits.unit_stride and bool(pipeline.dense or (given and given.vectorized))
+    if pipeline.dense:
+        outputs = [output.output_buffer() for output in pipeline.outputs]
+        for buffer in (*pipeline.interface.buffers.values(), *outputs):
+            for d in range(1, buffer.dimensions()):
+                buffer.dim(d).set_stride(buffer.dim(d - 1).stride() * buffer.dim(d - 1).extent())
     for buffer in pipeline.interface.buffers.values():
         if buffer.dimensions() and not vectorized:
             buffer.dim(0).set_stride(hl.Expr())
@@ -33,6 +38,7 @@ def lower_for_cuda(
         )
     if atomic := given.atomic if given else pipeline.atomic:
         mend_cuda_loops(module, only_sums=pipeline.atomic)
+    atomic = atomic and bool(given or not pipeline.repeatable)
     return module, traits._replace(unit_stride=vectorized, aligned=vectorized, atomic=atomic)
 
 

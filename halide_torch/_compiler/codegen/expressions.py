@@ -14,6 +14,7 @@ from ..frontend.math import abs as magnitude
 from ..frontend.math import as_expr
 from ..ir.expr import BOUNDARIES, Expr, bits, is_float, limits, walk
 from ..ir.regions import is_tame
+from . import vector_math
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "mod", "lt", "le", "eq")},
@@ -27,6 +28,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "shift_right": operator.rshift,
     "mux": lambda index, *choices: hl.mux(index, list(choices)),
     "promise": hl.unsafe_promise_clamped,
+    "hidden": lambda condition: condition | never(),
     "guard": lambda condition: condition,
     "scatter_gather": lambda *values: hl.gather(list(values)),
     "require": lambda value, condition, *parts: hl.require(condition, value, *map(as_expr, parts)),
@@ -42,6 +44,11 @@ def constant(value: float, type_: str) -> Any:
         return hl.cast(halide_type(type_), hl.i32(int(value)))
     high, low = (constant(part, "uint64") for part in divmod(int(value) % 2**64, 2**30))
     return hl.cast(halide_type(type_), (high << 30) | low)
+
+
+def never() -> Any:
+    """False, as LLVM can see and Halide cannot."""
+    return hl.strict_float(hl.f32(1) < 0)
 
 
 def _opaque(index: Any) -> Any:
@@ -90,6 +97,7 @@ def _boundary(op: str, index: Any, low: Any, high: Any, marked: bool) -> Any:
         else:
             folded = (index - low) % (2 * last)
             folded = hl.min(folded, 2 * last - folded)
+        folded = _opaque(folded)  # The clamp must stay, for Halide's bounds inference is weaker.
         inside = (index >= low) & (index <= high)
         index = hl.select(inside, hl.likely(index), low + folded) if marked else low + folded
     return hl.clamp(hl.likely(index) if marked else index, low, high)
@@ -99,9 +107,13 @@ class Translator:
     """`outside` translates whatever is not arithmetic: variables, reads and folds."""
 
     def __init__(
-        self, known: Mapping[Expr, Any], outside: Callable[["Translator", Expr], Any], zero: Any
+        self,
+        known: Mapping[Expr, Any],
+        outside: Callable[["Translator", Expr], Any],
+        zero: Any,
+        on_gpu: bool,
     ) -> None:
-        self._done, self._outside, self._zero = dict(known), outside, zero
+        self._done, self._outside, self._zero, self._on_gpu = dict(known), outside, zero, on_gpu
 
     def __call__(self, root: Expr) -> Any:
         for e in walk([root], self._operands):
@@ -158,6 +170,8 @@ class Translator:
             )
         if e.op == "promise":
             return args[0]
+        if e.op in vector_math.FUNCTIONS and e.type == "float32" and not self._on_gpu:
+            return vector_math.FUNCTIONS[e.op](*args)
         if e.op == "pow":
             return _power(*args, e.type)  # type: ignore[call-arg]
         return magnitude(args[0]) if e.op == "abs" and bits(e.type) > 16 else _plain(e, *args)

@@ -12,16 +12,17 @@ from ..frontend.dtypes import halide_type
 from ..frontend.hooks import loaded_together
 from ..frontend.interface import Interface
 from ..frontend.math import as_expr
-from ..ir.expr import Expr, conjuncts, is_float, select, walk
+from ..ir.expr import Expr, apply, conjuncts, is_float, select, walk
 from ..ir.folds import Fold
 from ..ir.intervals import Span
-from ..ir.program import Extern, Program, Stage
+from ..ir.program import Extern, Program, Stage, own
 from ..ir.simplify import constant_of
+from ..schedule.costs import work
 from ..schedule.plan import stages_of
 from .expressions import Translator
 
 GUARD_PREFIX = "halide_torch_guard_"
-_MOST_UNROLLED = 400  # Nodes, over all the copies.
+_MOST_UNROLLED = 400  # Operations, over all the copies.
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Funcs:
     ) -> None:
         self.program, self._interface, self._inputs = program, interface, inputs
         self.stages: dict[str, Defined] = {}
-        self._numbers, self._unrolls = itertools.count(), False
+        self._numbers, self._unrolls, self._on_gpu = itertools.count(), False, on_gpu
         self._zero = self._unknown_zero() if on_gpu and _finds_ties(program) else None
 
     def define_stages(
@@ -55,7 +56,7 @@ class Funcs:
             self._unrolls = name in unrolled
             self.stages[name] = self._define(stage, stores.get(name, lambda value: value))
 
-    def translator(self, known: Mapping[Expr, Any], own: Any = None) -> Translator:
+    def translator(self, known: Mapping[Expr, Any], updated: Any = None) -> Translator:
         def outside(translate: Translator, e: Expr) -> Any:
             if e.op in ("size", "scalar"):
                 named = self._interface.extents if e.op == "size" else self._interface.scalars
@@ -66,13 +67,13 @@ class Funcs:
                 return self._fold(e, translate)
             index = tuple(map(translate, e.args))
             if e.op == "self":
-                return _components(own, index)[e.detail]
+                return _components(updated, index)[e.detail]
             name, component = e.detail
             if name in self._inputs:
                 return self._inputs[name](index)
             return _components(self.stages[name].func, index)[component]
 
-        return Translator(known, outside, self._zero)
+        return Translator(known, outside, self._zero, self._on_gpu)
 
     def _fresh(self, label: str, rank: int) -> Defined:
         """A user's name could collide with one of Halide's own, such as max."""
@@ -91,18 +92,51 @@ class Funcs:
         defined.func[tuple(defined.axes)] = _packed([*map(store, values)])
         if update := stage.update:
             loops = dict(zip(update.counters, update.loops, strict=True))
-            self._update(defined, known, loops, update.place, update.assigned(), update.where)
+            self._update(
+                defined,
+                known,
+                loops,
+                update.place,
+                update.assigned(),
+                update.where,
+                bool(update.combine),
+            )
         return defined
 
     def _fold(self, e: Expr, translate: Translator) -> list[Any]:
         """Halide computes a Func with no schedule in the innermost loop of its reader."""
         fold, free = Fold.of(e), tuple(sorted(e.variables, key=lambda v: v.detail))
+        if fold.lanes:
+            return _components(self._across_lanes(fold, free), [0, *map(translate, free)])
         defined = self._fresh("fold", len(free))
         known = dict(zip(free, map(hl.Expr, defined.axes), strict=True))
         defined.func[tuple(defined.axes)] = _packed([*map(self.translator(known), fold.initial)])
         known |= dict(zip(fold.states(), _components(defined.func, defined.axes), strict=True))
-        self._update(defined, known, fold.loops, free, fold.assigned(), fold.where)
+        self._update(
+            defined, known, fold.loops, free, fold.assigned(), fold.where, bool(fold.combine)
+        )
         return _components(defined.func, list(map(translate, free)))
+
+    def _across_lanes(self, fold: Fold, free: Sequence[Expr]) -> Any:
+        """Halves the vector until the first lane has the result. LLVM keeps it in registers."""
+        ((counter, span),) = fold.loops.items()
+        defined, lanes = self._fresh("lanes", 1 + len(free)), span.extent.detail
+        func, (lane, *point) = defined.func, defined.axes
+        known = dict(zip((counter, *free), map(hl.Expr, defined.axes), strict=True))
+        func[tuple(defined.axes)] = _packed([*map(self.translator(known), fold.values)])
+        func.bound(lane, 0, lanes).vectorize(lane)
+        for number in range(lanes.bit_length() - 1):
+            half = lanes >> number + 1
+            near = hl.RDom([(0, half)], f"r{next(self._numbers)}").x
+            pairs = zip(*(_components(func, [i, *point]) for i in (near, near + half)), strict=True)
+            values = []
+            for pair, state in zip(pairs, fold.states(), strict=True):
+                operands = [own([], state.type, side) for side in (0, 1)]
+                combine = self.translator(dict(zip(operands, pair, strict=True)))
+                values.append(combine(apply(str(fold.combine), *operands)))
+            func[(near, *point)] = _packed(values)
+            func.update(number).allow_race_conditions().vectorize(near)
+        return func
 
     def _update(
         self,
@@ -112,6 +146,7 @@ class Funcs:
         place: Sequence[Expr],
         values: Sequence[Expr],
         where: Expr,
+        combines: bool,
     ) -> None:
         plain = self.translator({})
         defined.extents = [plain(span.extent) for span in loops.values()]
@@ -125,15 +160,20 @@ class Funcs:
         if loops.keys().isdisjoint(_mentions((*place, *values))):
             values = (_mentioning(next(iter(loops)), values[0]), *values[1:])
         index, written = tuple(map(translate, place)), list(map(translate, values))
-        defined.func[index] = _packed(loaded_together(written, _components(defined.func, index)))
-        self._unroll(defined, list(loops.values()), (*place, *values, where))
+        held = _components(defined.func, index)
+        defined.func[index] = _packed(written if combines else loaded_together(written, held))
+        self._unroll(defined, loops, (*place, *values, where))
 
-    def _unroll(self, defined: Defined, loops: Sequence[Span], roots: Sequence[Expr]) -> None:
+    def _unroll(self, defined: Defined, loops: Mapping[Expr, Span], roots: Sequence[Expr]) -> None:
         nodes = list(walk(roots, lambda e: e.args if e.data else ()))
-        size = len(nodes) * (_MOST_UNROLLED if any(e.op == "fold" for e in nodes) else 1)
-        for counter, span in zip(defined.counters, loops, strict=True):
-            size *= constant_of(span.extent) or _MOST_UNROLLED
-            if not (self._unrolls and 0 < size <= _MOST_UNROLLED):
+        if not self._unrolls or any(e.op == "fold" for e in nodes):
+            return
+        size = 1 + sum(map(bool, map(work, nodes)))
+        for counter, (variable, span) in zip(defined.counters, loops.items(), strict=True):
+            steps = constant_of(span.extent) or 0
+            # Of a choice among cases, each copy keeps one.
+            size *= 1 if any(e.op == "mux" and e.args[0] is variable for e in nodes) else steps
+            if steps <= 0 or size > _MOST_UNROLLED:
                 return
             defined.func.update().unroll(counter)
 

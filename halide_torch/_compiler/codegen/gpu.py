@@ -1,11 +1,14 @@
-"""Says a Schedule in Halide's words, for CUDA: a thread for each point, in a grid of one axis."""
+"""Says a Schedule in Halide's words, for CUDA. Only a grid's first axis is long enough to use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import halide as hl
 
-from ..schedule.plan import Schedule, stages_of
+from ..ir.program import Stage
+from ..schedule.blocks import THREADS
+from ..schedule.plan import Placement, Schedule, stages_of
+from .expressions import never
 from .funcs import Defined, Funcs
 from .loops import GUARD, fuse, fuse_points
 
@@ -14,24 +17,83 @@ _MOST_THREADS = 2**30
 
 
 def apply_gpu_schedule(schedule: Schedule, funcs: Funcs) -> None:
+    block = hl.Var("block")
     for name, stage in stages_of(schedule.program).items():
-        defined = funcs.stages[name]
+        defined, placement = funcs.stages[name], schedule.placements[name]
+        if placement.host:
+            host = funcs.stages[placement.host]
+            _in_shared_memory(defined, stage, len(host.axes))
+            defined.func.compute_at(host.func, block)
+            continue
         defined.func.compute_root()
-        if not stage.extern:
-            _map(defined.func, defined.axes)
+        if placement.tile:
+            _in_blocks(defined, stage, placement, block, funcs)
+        elif placement.width > 1:
+            _in_vectors(defined, stage, placement, funcs)
+        elif not stage.extern:
+            _map(defined.func, _long(defined, stage, range(len(stage.box))))
         if stage.update:
-            pure = [defined.axes[d] for d in stage.update.pure]
-            if schedule.placements[name].atomic:
+            pure = _long(defined, stage, stage.update.pure)
+            if placement.atomic:
                 _scatter(defined, pure)
             else:
                 _map(defined.func.update(), pure)
+
+
+def _long(defined: Defined, stage: Stage, chosen: Iterable[int]) -> list[Any]:
+    return [defined.axes[d] for d in chosen if stage.box[d].low is not stage.box[d].high]
+
+
+def _in_blocks(
+    defined: Defined, stage: Stage, placement: Placement, block: Any, funcs: Funcs
+) -> None:
+    is_output = any(stage is output for output in funcs.program.outputs)
+    func, translate, inner, tiles = defined.func, funcs.translator({}), [], list[Any]()
+    for axis, span, size in zip(defined.axes, stage.box, placement.tile, strict=True):
+        if not is_output:
+            func.bound(axis, translate(span.low), hl.max(translate(span.extent), 1))
+        tiles.append(hl.Var() if size != 1 or not tiles else axis)
+        if tiles[-1] is not axis:
+            inner.append(axis)
+            func.split(axis, tiles[-1], axis, size, GUARD)
+    _share_out(func.reorder(*inner, *tiles), inner)
+    func.rename(fuse(func, tiles, hl.Var()), block).gpu_blocks(block).never_partition_all()
+
+
+def _in_shared_memory(defined: Defined, stage: Stage, block_axes: int) -> None:
+    window = defined.axes[: len(defined.axes) - block_axes]
+    for axis, span in zip(window, stage.box, strict=False):
+        defined.func.bound(axis, 0, span.extent.detail)
+    for axis in defined.axes[len(window) :]:
+        defined.func.bound_extent(axis, 1)
+    long = _long(defined, stage, range(len(window)))
+    _share_out(defined.func.store_in(hl.MemoryType.GPUShared), long or defined.axes[:1])
+    defined.func.never_partition_all()
+
+
+def _share_out(func: Any, variables: Sequence[Any]) -> None:
+    """The block's threads take the points in turns."""
+    turn, thread = hl.Var(), hl.Var()
+    func.split(fuse_points(func, variables, hl.Var()), turn, thread, THREADS, GUARD)
+    func.gpu_threads(thread)
+
+
+def _in_vectors(defined: Defined, stage: Stage, placement: Placement, funcs: Funcs) -> None:
+    row, lane = defined.axes[0], hl.Var()
+    defined.func.bound(row, 0, funcs.translator({})(stage.box[0].extent))
+    defined.func.split(row, row, lane, placement.width, GUARD).vectorize(lane)
+    _map(defined.func, _long(defined, stage, range(len(stage.box))))
 
 
 def _map(handle: Any, variables: Sequence[Any]) -> None:
     if not variables:
         handle.gpu_single_thread()
         return
-    # Only a grid's first dimension is long enough for every shape.
+    if len(variables) > 1:
+        # Halide may lose the range of the last quotient, and size the buffer by its guess. A split
+        # that it cannot see through makes it state the range.
+        one, last, unit = hl.select(never(), 2, 1), variables[-1], hl.Var()
+        handle.split(last, last, unit, one, GUARD).reorder(unit, *variables)
     index = fuse_points(handle, variables, hl.Var())
     handle.gpu_tile(index, hl.Var(), hl.Var(), _THREADS_PER_BLOCK, GUARD)
 

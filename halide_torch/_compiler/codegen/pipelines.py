@@ -14,11 +14,10 @@ from ..frontend import dtypes, hooks
 from ..frontend.declaration import Declaration
 from ..frontend.generators import run
 from ..frontend.interface import Interface
-from ..ir.estimates import Estimates
-from ..ir.expr import bits
+from ..ir.expr import bits, is_float
 from ..ir.program import Input, Program
 from ..schedule.automatic import automatic_schedule, inline_schedule
-from ..schedule.plan import Machine, Schedule, output_name
+from ..schedule.plan import Machine, Schedule, Setting, output_name
 from .cpu import apply_cpu_schedule
 from .funcs import GUARD_PREFIX, Funcs
 from .gpu import apply_gpu_schedule
@@ -38,6 +37,8 @@ class Pipeline:
     parameters: list[Any]  # Those before the scalars.
     given: bool = False  # Whether someone else made its schedule.
     atomic: bool = False
+    repeatable: bool = True  # In spite of atomics, if it has any.
+    dense: bool = False  # Its vectors need contiguous tensors.
     tables: list[Table] = field(default_factory=list)  # Passed after the tensors.
     owner: Any = None  # Keeps the memory of embedded Buffers alive.
 
@@ -59,17 +60,23 @@ class Pipeline:
 def machine_of(target: Any, dtype: str) -> Machine:
     if target.has_gpu_feature():
         return Machine(True, _WARP)
-    return Machine(False, target.natural_vector_size(dtypes.halide_type(dtypes.computed_in(dtype))))
+    lanes = target.natural_vector_size(dtypes.halide_type(dtypes.computed_in(dtype)))
+    few = target.arch == hl.TargetArch.X86 and not target.has_feature(hl.TargetFeature.AVX512)
+    return Machine(False, lanes, 16 if few else 32)
 
 
-def automatic(
-    program: Program, interface: Interface, estimates: Estimates, target: Any, derived: bool
-) -> Pipeline:
-    machine = machine_of(target, interface.dtype)
-    schedule = automatic_schedule(program, estimates, machine, derived)
+def automatic(program: Program, interface: Interface, setting: Setting, target: Any) -> Pipeline:
+    machine, schedule = setting.machine, automatic_schedule(program, setting)
     pipeline, funcs = _defined(schedule, interface, target)
     (apply_gpu_schedule if machine.gpu else apply_cpu_schedule)(schedule, funcs)
-    pipeline.atomic = any(placement.atomic for placement in schedule.placements.values())
+    scatters = [
+        s for name, s in schedule.program.stages.items() if schedule.placements[name].atomic
+    ]
+    pipeline.atomic = bool(scatters)
+    pipeline.repeatable = not any(
+        s.update and s.update.combine == "add" and is_float(s.values[0].type) for s in scatters
+    )
+    pipeline.dense = machine.gpu and any(p.width > 1 for p in schedule.placements.values())
     pipeline.given = machine.gpu and any(stage.extern for stage in program.stages.values())
     return pipeline
 
@@ -99,9 +106,7 @@ def autoscheduled(
     return replace(pipeline, given=True)
 
 
-def strided(
-    program: Program, interface: Interface, estimates: Estimates, target: Any, derived: bool
-) -> Pipeline:
+def strided(program: Program, interface: Interface, setting: Setting, target: Any) -> Pipeline:
     """Each input comes with a flag and a value, by which a Python number can stand in for it."""
     readers, parameters = _Readers(), []
     for tensor in interface.spec.tensors:
@@ -112,7 +117,7 @@ def strided(
         value[hl._] = hl.select(is_number, number, dtypes.load(buffer[hl._], dtype))
         readers[tensor.name] = value.__getitem__
         parameters += [buffer, is_number, number]
-    schedule = inline_schedule(program, estimates, derived)
+    schedule = inline_schedule(program, setting)
     pipeline, _ = _defined(schedule, interface, target, readers)
     read = {load.detail[0] for stage in schedule.program.every_stage() for load in stage.loads()}
     aligned = hl.Param(hl.Bool(), "all_aligned")

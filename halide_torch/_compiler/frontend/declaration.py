@@ -11,6 +11,7 @@ import halide as hl
 
 from ..._spec.operators import FLOATING_DTYPES, POINTWISE, Argument, DerivativePath, OperatorSpec
 from ..._spec.signature import Signature
+from ..build.schedule_files import TunedSchedule, read_schedules
 from . import hooks
 from .dtypes import TYPES
 
@@ -43,6 +44,7 @@ class Declaration:
     schedule: str | None
     sources: tuple[Path, ...]
     libraries: tuple[str, ...]
+    tuned: tuple[TunedSchedule, ...] = ()  # From its schedule file.
 
     def author(self, path: DerivativePath) -> Any:
         """The generator that this derivative starts from."""
@@ -61,7 +63,7 @@ def declare(
     generator: Any,
     signature: Signature,
     backward: Any,
-    schedule: str | None,
+    schedule: str | os.PathLike[str] | None,
     dtypes: Iterable[object] | None,
     sources: Iterable[str | os.PathLike[str]],
     libraries: Iterable[str],
@@ -78,9 +80,13 @@ def declare(
     name = (hooks.generator_name(generator) or "").rpartition(".")[2]
     if not (name.isidentifier() and name.isascii()) or keyword.iskeyword(name):
         raise ValueError(f"the generator's name must be an identifier, got {name!r}")
+    tuned: list[TunedSchedule] = []
+    if isinstance(schedule, os.PathLike):
+        (file,), schedule = _paths(generator, [schedule], "schedule"), None
+        tuned = read_schedules(file)
     if schedule not in (None, "manual", *AUTOSCHEDULERS):
         choices = ", ".join(map(repr, (None, "manual", *AUTOSCHEDULERS)))
-        raise ValueError(f"{name}: schedule must be one of {choices}, got {schedule!r}")
+        raise ValueError(f"{name}: schedule must be one of {choices} or a Path, got {schedule!r}")
 
     inputs, outputs = _arguments(generator, signature)
     gradient: Literal["derived", "manual", "partials", "none"]
@@ -102,9 +108,8 @@ def declare(
     )
     if hand_written:
         _check_backward(hand_written, spec)
-    return Declaration(
-        spec, generator, hand_written, schedule, _source_paths(generator, sources), tuple(libraries)
-    )
+    files = _paths(generator, sources, "source")
+    return Declaration(spec, generator, hand_written, schedule, files, (*libraries,), (*tuned,))
 
 
 def _overload(generator: Any) -> str:
@@ -191,11 +196,11 @@ def _check_backward(backward: Any, spec: OperatorSpec) -> None:
             raise ValueError(f"{spec.name}: '{name}' must have the rank of '{expected.name}'")
 
 
-def _source_paths(generator: Any, sources: Iterable[str | os.PathLike[str]]) -> tuple[Path, ...]:
+def _paths(generator: Any, names: Iterable[str | os.PathLike[str]], kind: str) -> tuple[Path, ...]:
     """Relative paths start at the file that defines the generator."""
     folder = Path(generator.generate.__code__.co_filename).parent
-    paths = tuple((folder / source).resolve() for source in sources)
+    paths = tuple((folder / name).resolve() for name in names)
     for path in paths:
         if not path.is_file():
-            raise FileNotFoundError(f"{generator.__name__}: no such source file: {path}")
+            raise FileNotFoundError(f"{generator.__name__}: no such {kind} file: {path}")
     return paths

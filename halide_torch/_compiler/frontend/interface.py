@@ -16,9 +16,11 @@ from . import dtypes, hooks
 class Interface:
     """`spec` is that of the kernel's derivative. `rank` is for pointwise operators."""
 
-    def __init__(self, spec: OperatorSpec, dtype: str, rank: int) -> None:
+    def __init__(
+        self, spec: OperatorSpec, dtype: str, rank: int, exact: Mapping[str, int] = {}
+    ) -> None:
         self.spec, self.dtype, self.rank = spec, dtype, rank
-        self.extents: dict[str, Any] = {}  # The signature's symbols.
+        self.extents: dict[str, Any] = dict(exact)  # The signature's symbols.
         self.buffers: dict[str, Any] = {}
         self.scalars = {
             s.name: hl.Param(dtypes.halide_type(self.type_of(s)), s.name) for s in spec.scalars

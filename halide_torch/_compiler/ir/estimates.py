@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
+from ..._spec.sizes import SizeClass
 from .expr import BOUNDARIES, Expr, walk
-from .intervals import Span
+from .intervals import Span, first
 from .program import Program
 
 Interval: TypeAlias = tuple[float, float]
@@ -23,11 +24,18 @@ class Estimates:
         self._fixed: dict[Expr, Interval] = {}
 
     @staticmethod
-    def guess(program: Program) -> "Estimates":
-        """The main input's sizes are long, and those of the outputs; a filter's taps are not."""
+    def of_class(program: Program, size_class: SizeClass) -> "Estimates":
+        """Where the class is silent, the main input's sizes and the outputs' are long."""
         main = max((source.box for source in program.inputs.values()), key=len, default=())
         spans = [*main, *(span for output in program.outputs for span in output.box)]
-        return Estimates({s.extent.detail: _LONG for s in spans if s.extent.op == "size"})
+        sizes = {s.extent.detail: _LONG for s in spans if s.extent.op == "size"}
+        for symbol, least, most in size_class:
+            sizes[symbol] = max(least, most * 3 // 4)
+        return Estimates(sizes, {symbol: (least, most) for symbol, least, most in size_class})
+
+    @property
+    def exact(self) -> dict[str, int]:
+        return {s: int(low) for s, (low, high) in self._limits.items() if 0 < low == high}
 
     def stretched(self, program: Program) -> Iterator["Estimates"]:
         """With each pair of the sizes that have no limits made very long, in turn."""
@@ -51,6 +59,16 @@ class Estimates:
 
     def most(self, span: Span) -> float:
         return self._possible_extents(span)[1]
+
+    def known(self, span: Span) -> int | None:
+        """Its extent, if that is certain."""
+        least, most = self._possible_extents(span)
+        return int(least) if least == most else None
+
+    def divides(self, divisor: Expr | int, span: Span) -> bool:
+        count = divisor if isinstance(divisor, int) else self.known(first(divisor))
+        extent = self.known(span)
+        return count == 1 or bool(count and extent and extent % count == 0)
 
     def _possible_extents(self, span: Span) -> Interval:
         if not span.bounded:

@@ -1,10 +1,12 @@
 """A reduction as an expression, which is how it is computed where it is used, in registers."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .expr import TRUE, Expr, apply, node, replace, var, walk
+from .expr import TRUE, Expr, apply, node, replace, select, var, walk
 from .intervals import Span
 from .program import Stage, Values, identity, own
+from .simplify import substitute
 
 
 @dataclass(frozen=True)
@@ -16,14 +18,15 @@ class Fold:
     values: Values
     where: Expr = TRUE
     combine: str | None = None
+    lanes: bool = False  # Its one loop is a vector's lanes, which are combined in a tree.
 
     @staticmethod
     def of(e: Expr) -> "Fold":
-        count, combine = e.detail
+        count, combine, lanes = e.detail
         loops = {loop.args[0]: Span(*loop.args[1:]) for loop in e.args[:count]}
         *rest, where = e.args[count:]
         half = len(rest) // 2
-        return Fold(loops, tuple(rest[:half]), tuple(rest[half:]), where, combine)
+        return Fold(loops, tuple(rest[:half]), tuple(rest[half:]), where, combine, lanes)
 
     @staticmethod
     def of_stage(name: str, stage: Stage) -> "Fold":
@@ -37,8 +40,21 @@ class Fold:
         return Fold(loops, stage.values, tuple(values), where, update.combine)
 
     @staticmethod
-    def over(loops: dict[Expr, Span], term: Expr, combine: str, where: Expr = TRUE) -> Expr:
-        return Fold(loops, (identity(combine, term.type),), (term,), where, combine).results()[0]
+    def over(
+        loops: dict[Expr, Span],
+        terms: Iterable[Expr],
+        combine: str,
+        where: Expr = TRUE,
+        lanes: bool = False,
+    ) -> Values:
+        """Each term combined over the loops, of which those with one step are left out."""
+        single = {counter: low for counter, (low, high) in loops.items() if low is high}
+        where, *values = (substitute(e, single) for e in (where, *terms))
+        initial = tuple(identity(combine, value.type) for value in values)
+        if len(single) == len(loops):
+            return tuple(select(where, *pair) for pair in zip(values, initial, strict=True))
+        loops = {counter: span for counter, span in loops.items() if counter not in single}
+        return Fold(loops, initial, tuple(values), where, combine, lanes).results()
 
     def states(self) -> Values:
         return tuple(_state(self.loops, value.type, i) for i, value in enumerate(self.initial))
@@ -46,13 +62,23 @@ class Fold:
     def assigned(self) -> Values:
         if self.combine is None:
             return self.values
-        return (apply(self.combine, self.states()[0], self.values[0]),)
+        return tuple(apply(self.combine, *p) for p in zip(self.states(), self.values, strict=True))
 
     def results(self) -> Values:
         loops = (node("loop", "handle", (counter, *span)) for counter, span in self.loops.items())
         args = (*loops, *self.initial, *self.values, self.where)
-        whole = node("fold", "handle", args, (len(self.loops), self.combine))
+        whole = node("fold", "handle", args, (len(self.loops), self.combine, self.lanes))
         return tuple(node("result", v.type, (whole,), i) for i, v in enumerate(self.initial))
+
+    def including_initial(self, totals: Values) -> Values:
+        """Its results, given those of its terms alone."""
+        assert self.combine
+        return tuple(
+            total
+            if start is identity(self.combine, total.type)
+            else apply(self.combine, start, total)
+            for start, total in zip(self.initial, totals, strict=True)
+        )
 
 
 def _state(loops: dict[Expr, Span], type_: str, component: int) -> Expr:
@@ -65,6 +91,10 @@ def all_ranges(stage: Stage) -> dict[Expr, Span]:
     return stage.ranges | {counter: Span(low, high) for counter, low, high in loops}
 
 
-def outermost_folds(stage: Stage) -> list[Expr]:
-    outside = walk(stage.expressions(), lambda e: () if e.op == "fold" else e.args)
-    return [e for e in outside if e.op == "fold"]
+def outermost_folds(roots: Iterable[Expr]) -> list[Expr]:
+    return [e for e in walk(roots, lambda e: () if e.op == "fold" else e.args) if e.op == "fold"]
+
+
+def with_results(stage: Stage, fold: Expr, results: Values) -> Stage:
+    changes = dict(zip(Fold.of(fold).results(), results, strict=True))
+    return stage.map(lambda value: replace(value, changes))

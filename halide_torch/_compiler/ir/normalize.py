@@ -1,15 +1,16 @@
 """Takes a Program as a generator spelled it, and gives the form that every spelling shares."""
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from .expr import Expr, cast, const, every, is_float, node, select, walk
+from .expr import Expr, cast, const, every, is_float, node, select, size, walk
 from .expr import replace as replaced
 from .inlining import inlined_into, reindexed
-from .intervals import LARGEST_INDEX, first
+from .intervals import LARGEST_INDEX, Span, first
 from .printer import expression_text
 from .program import (
+    Box,
     Builder,
     Program,
     Requirement,
@@ -22,7 +23,7 @@ from .program import (
     rewrite,
 )
 from .regions import tidied, with_boxes
-from .simplify import simplify
+from .simplify import simplify, substitute
 
 _EXTREMES = ("min", "max", "torch_min", "torch_max")
 
@@ -32,14 +33,32 @@ def normalize(program: Program) -> Program:
     program = rewrite(program, _canonical)
     while unbounded := _unbounded(program):
         program = _inline(program, lambda load: load.detail[0] in unbounded)
-    program = with_boxes(program)
-    program = replace(
-        program,
-        stages={name: tidied(stage) for name, stage in program.stages.items()},
-        outputs=tuple(map(tidied, program.outputs)),
-    )
+    program = _each_stage(with_boxes(program), tidied)
     program = with_boxes(_inline(program, _in_readers_order(program)))
     return replace(program, requirements=(*program.requirements, *_index_limits(program)))
+
+
+def specialized(program: Program, sizes: Mapping[str, int]) -> Program:
+    """With constants for these sizes."""
+    if not sizes:
+        return program
+    constants = {size(symbol): const(value) for symbol, value in sizes.items()}
+
+    def box_of(box: Box) -> Box:
+        return tuple(Span(*(substitute(end, constants) for end in span)) for span in box)
+
+    def change(stage: Stage) -> Stage:
+        update = stage.update and replace(stage.update, loops=box_of(stage.update.loops))
+        stage = replace(stage, box=box_of(stage.box), update=update)
+        return tidied(stage.map(lambda value: replaced(value, constants)))
+
+    inputs = {name: replace(i, box=box_of(i.box)) for name, i in program.inputs.items()}
+    return _each_stage(replace(program, inputs=inputs), change)
+
+
+def _each_stage(program: Program, change: Callable[[Stage], Stage]) -> Program:
+    stages = {name: change(stage) for name, stage in program.stages.items()}
+    return replace(program, stages=stages, outputs=tuple(map(change, program.outputs)))
 
 
 def _canonical(builder: Builder, _: str, stage: Stage) -> Values:

@@ -20,7 +20,7 @@ def is_tame(index: Expr) -> bool:
         return True
     if is_float(index.type):
         return False
-    if index.op in (*BOUNDARIES, "select", "mod", "mux"):
+    if index.op in (*BOUNDARIES, "promise", "select", "mod", "mux"):
         return all(map(is_tame, index.args[1:]))
     if index.op == "cast" and index.type == INDEX and not is_float(index.args[0].type):
         return bits(index.args[0].type) <= 8

@@ -127,6 +127,7 @@ _FLOAT_FOLDS: dict[str, Callable[..., Any]] = _FOLDS | {
     "div": operator.truediv,
     "floor": math.floor,
     "ceil": math.ceil,
+    "sqrt": lambda value: math.sqrt(value) if value > 0 else math.nan,
 }
 
 

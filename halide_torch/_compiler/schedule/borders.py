@@ -14,15 +14,14 @@ def likely(value: Expr) -> Expr:
     return node("likely", value.type, (value,))
 
 
-def with_borders_marked(stage: Stage, axis: int, width: int, estimates: Estimates) -> Stage:
+def with_borders_marked(stage: Stage, variable: Expr, width: int, estimates: Estimates) -> Stage:
     """Halide then gives the ends of each row loops of their own."""
-    variable, middle = stage.axes[axis], {}
-    for other, span in all_ranges(stage).items():
+    ranges, middle = all_ranges(stage), {}
+    for other, span in ranges.items():
         centre = sum(estimates.range(span)) // 2
         middle[other] = (centre, centre)
 
-    extent = stage.box[axis].extent
-    long_rows = estimates.extent(stage.box[axis]) >= 8 * width or extent.op == "const"
+    long_rows = estimates.extent(ranges[variable]) >= 4 * width
     peels_tests = long_rows and size(stage) < LARGE_STAGE
 
     def varies(index: Expr) -> bool:

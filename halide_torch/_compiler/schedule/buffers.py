@@ -4,17 +4,20 @@ import collections
 from typing import NamedTuple
 
 from ..ir.estimates import Estimates
-from ..ir.expr import Expr, conjuncts, const, every, load, replace, select
+from ..ir.expr import Expr, conjuncts, const, every, is_float, load, replace, select, walk
 from ..ir.folds import all_ranges
-from ..ir.intervals import Analysis
+from ..ir.intervals import Analysis, Ranges
 from ..ir.program import Box, Program, Stage, axes
-from ..ir.simplify import simplify
+from ..ir.simplify import constant_of, simplify
 from .borders import LARGE_STAGE
 from .costs import evaluations, size
 from .plan import Placement, Stages
 from .strides import CLAMPS, stride
+from .sums import staged
+from .tables import always_reads
 
 _WORTH_A_COPY = 3  # Reads of each element.
+_MOST_INTERLEAVED = 16
 _MOST_PADDING = 4  # Times the row, with a little to spare for short ones.
 
 
@@ -30,15 +33,69 @@ class Buffers:
     def __init__(self, program: Program, estimates: Estimates, lanes: int) -> None:
         self.stages: Stages = {}
         self.placements: dict[str, Placement] = {}
+        self._confined = program.confined
+        self._copies: dict[tuple[Stage, int], str] = {}
         self._inputs, self._estimates, self._lanes = program.inputs, estimates, lanes
 
     def add(self, name: str, stage: Stage, placement: Placement) -> None:
         self.stages[name], self.placements[name] = stage, placement
 
-    def steps(self, read: Expr, variable: Expr) -> list[float | None]:
-        """Along each axis of the buffer, the dense one first."""
-        steps = [stride(index, variable) for index in read.args]
-        return [steps.pop(self._dense_axis(read)), *steps]
+    def step(self, read: Expr, variable: Expr) -> float | None:
+        """In elements, from one lane to the next. None unless it is known when compiling."""
+        steps, d = [stride(index, variable) for index in read.args], self._dense_axis(read)
+        along, *across = [steps.pop(d), *steps]
+        if along is None or any(step != 0 for step in across[1:]) or None in across:
+            return None
+        if not any(across):
+            return abs(along)
+        row = None if self.is_input(read) else constant_of(self._box(read)[d].extent)
+        return abs(along + row * (across[0] or 0)) if row and row <= self._lanes else None
+
+    def is_input(self, read: Expr) -> bool:
+        return read.detail[0] in self._inputs
+
+    def dense_index(self, read: Expr) -> Expr | None:
+        return read.args[self._dense_axis(read)] if read.args else None
+
+    def can_interleave(self, read: Expr, variable: Expr, ranges: Ranges) -> bool:
+        """Whether rows of it could be read whole, one for each lane, and shuffled together."""
+        index, lanes = self.dense_index(read), self._estimates.known(ranges[variable])
+        if not (index and lanes and lanes <= _MOST_INTERLEAVED) or any(i.data for i in read.args):
+            return False
+        long = self._estimates.extent(self._box(read)[self._dense_axis(read)]) >= self._lanes
+        return long and index.op == "var" and index is not variable
+
+    def _with_interleaved(self, stage: Stage, variable: Expr) -> Stage:
+        """What would be gathered from a few planes comes from a stage that has it side by side."""
+        ranges, rows = all_ranges(stage), dict[Expr, set[Expr | None]]()
+        for e in walk(stage.expressions()):
+            rows[e] = set().union(*(rows[arg] for arg in e.args))
+            if e.op == "load" and variable in e.variables:
+                fits = self.can_interleave(e, variable, ranges)
+                rows[e] = {self.dense_index(e) if fits else None}
+            elif e.op in ("self", "state", "fold", "loop", "guard") or (
+                e.op == "load" and not self.is_input(e)
+            ):
+                rows[e] = {None}
+
+        def is_whole(e: Expr) -> bool:
+            if len(rows[e]) != 1 or None in rows[e] or not is_float(e.type):
+                return False
+            reads = (read for read in walk([e]) if read.op == "load" and variable in read.variables)
+            return e.variables == frozenset().union(*(read.variables for read in reads))
+
+        changes = {}
+        for e in filter(
+            is_whole, walk(stage.expressions(), lambda e: () if is_whole(e) else e.args)
+        ):
+            (row,) = rows[e]
+            assert row
+            order = {v: ranges[v] for v in (variable, row, *ranges)}
+            holder, (read,) = staged("", [e], order, f"a copy for {stage.label}")
+            name = self._copies.setdefault((holder, 0), f"copy{len(self.stages)}")
+            self.add(name, holder, Placement(1, self._lanes, written_out=(0,)))
+            changes[e] = load(name, read.args, read.type)
+        return stage.map(lambda value: replace(value, changes))
 
     def elements(self, read: Expr) -> float:
         return self._estimates.points(self._box(read))
@@ -51,8 +108,10 @@ class Buffers:
         index, reused = read.args[moving[0]], count >= _WORTH_A_COPY * self.elements(read)
         return moving[0] if reused and stride(index, variable) == 1 and not index.data else None
 
-    def with_copies(self, stage: Stage, variable: Expr) -> Stage:
+    def with_copies(self, stage: Stage, variable: Expr, pads_large: bool) -> Stage:
         """Reads padded or transposed copies where that makes a vector's loads dense."""
+        if always_reads(stage, self._confined):
+            stage = self._with_interleaved(stage, variable)
         uses: dict[_Copy, dict[Expr, Expr]] = collections.defaultdict(dict)
         reads: dict[_Copy, float] = collections.defaultdict(float)
         covered = set()
@@ -76,18 +135,20 @@ class Buffers:
             box, d = [analysis.union(*map(analysis.span, each)) for each in indices], copy.axis
             row = self._estimates.extent(self._box(_read_in(copy.value))[d])
             sprawls = self._estimates.extent(box[d]) > _MOST_PADDING * (row + self._lanes)
-            if copy.padded and (reads[copy] < enough or sprawls):
+            seldom = reads[copy] < _WORTH_A_COPY * self._estimates.points(box) and not pads_large
+            if copy.padded and (reads[copy] < enough or sprawls or seldom):
                 continue
-            name = f"copy{len(self.stages)}"
             holder = Stage(tuple(box), (copy.value,), label=f"a copy for {stage.label}")
-            self.add(name, holder, Placement(d, self._lanes))
+            name = self._copies.setdefault((holder, d), f"copy{len(self.stages)}")
+            short = constant_of(box[d].extent) or self._lanes
+            self.add(name, holder, Placement(d, min(short, self._lanes), dense=d))
             for e, use in plain.items():
                 read = _read_in(use)
                 changes[e] = replace(use, {read: load(name, read.args, read.type)})
         return stage.map(lambda value: replace(value, changes))
 
     def _dense_axis(self, read: Expr) -> int:
-        return self.placements.get(read.detail[0], Placement()).axis
+        return self.placements.get(read.detail[0], Placement()).dense
 
     def _box(self, read: Expr) -> Box:
         name = read.detail[0]

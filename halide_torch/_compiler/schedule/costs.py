@@ -1,23 +1,27 @@
 """A rough count of work. The unit is one addition for one element."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..ir.estimates import Estimates
-from ..ir.expr import Expr, walk
+from ..ir.expr import Expr, bits, is_float, walk
 from ..ir.folds import Fold
 from ..ir.program import Stage
 
 THROUGH_CACHE, THROUGH_MEMORY = 4.0, 30.0  # To write an element, or to read it.
 CACHED_ELEMENTS = 1 << 17
+_LEVELS = {1 << 12: 1.0, CACHED_ELEMENTS: 3.0, 1 << 19: 6.0, 1 << 22: THROUGH_MEMORY}
 
-_FREE = ("const", "var", "size", "scalar", "loop", "result", "state", "likely")
-_LIBRARY_CALLS = "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"
+_FREE = ("const", "var", "size", "scalar", "loop", "result", "state", "likely", "promise")
+_LIBRARY_CALLS = "tan asin acos atan atan2 sinh cosh asinh acosh atanh"
+_SATURATION = 6
 _WORK = {
-    **dict.fromkeys(("scale", "meet", "torch_max", "torch_min"), 3),
+    **dict.fromkeys(("scale", "meet", "torch_max", "torch_min", "lerp", "clamp"), 3),
     **dict.fromkeys(("div", "mod", "sqrt"), 14),
     **dict.fromkeys(("exp", "log", "fast_exp", "fast_log", "fast_sin", "fast_cos", "erf"), 20),
     **dict.fromkeys(("torch_exp", "torch_log", "sigmoid", "pow"), 30),
+    **{"tanh": 50, "sin": 100, "cos": 100},
     **dict.fromkeys(_LIBRARY_CALLS.split(), 200),
 }
 
@@ -27,6 +31,8 @@ def work(e: Expr) -> float:
         return 0  # Indices are nearly free: most are the same for a whole vector.
     if e.op == "div" and e.args[1].op == "const" and math.frexp(e.args[1].detail)[0] == 0.5:
         return 1
+    if e.op == "cast" and is_float(e.args[0].type) and not is_float(e.type):
+        return _SATURATION
     return _WORK.get(e.op, 1)
 
 
@@ -50,7 +56,12 @@ def evaluations(
     yield from visits(roots, estimates.points(stage.box), estimates, is_loop)
     if update := stage.update:
         roots = (*update.place, update.where, *update.assigned())
-        yield from visits(roots, steps(stage, estimates), estimates, is_loop)
+        loops = dict(zip(update.counters, update.loops, strict=True))
+        for e, count in visits(roots, steps(stage, estimates), estimates, is_loop):
+            if update.combine and e.op != "fold" and not is_loop(e):
+                idle = itertools.takewhile(lambda counter: counter not in e.variables, loops)  # noqa: B023
+                count /= estimates.points(loops[counter] for counter in idle)
+            yield e, count
 
 
 def visits(
@@ -85,5 +96,13 @@ def total_work(stage: Stage, estimates: Estimates) -> float:
 
 
 def transfer(elements: float) -> float:
-    """For each element of a buffer of this size."""
-    return THROUGH_CACHE if elements <= CACHED_ELEMENTS else THROUGH_MEMORY
+    """For each element of a buffer of this size, which decides the cache that it lies in."""
+    for (small, low), (large, high) in itertools.pairwise(_LEVELS.items()):
+        if elements <= large:
+            return low * math.pow(high / low, math.log(max(elements / small, 1), large / small))
+    return THROUGH_MEMORY
+
+
+def words(stage: Stage) -> float:
+    """The size of a point, in float32 elements."""
+    return sum(max(bits(value.type), 8) for value in stage.values) / 32

@@ -7,8 +7,8 @@ from ..ir.estimates import Estimates
 from ..ir.expr import bits
 from ..ir.folds import Fold, outermost_folds
 from ..ir.program import Program, Stage
+from .footprints import Footprints
 from .plan import Placement, Schedule, stages_of
-from .tiles import Tiler
 
 _REDUCTIONS = {"add": "sum", None: "running value"}
 
@@ -21,7 +21,7 @@ def explained(written: Program, schedule: Schedule, sizes: Estimates, on_gpu: bo
     for name, stage in reversed(stages.items()):  # The outputs keep their own names.
         seen[stage.label] += 1
         names[name] = stage.label + f" ({seen[stage.label]})" * (seen[stage.label] > 1)
-    in_a_tile = {} if on_gpu else Tiler(program, stages, dict(placements), sizes).footprints()
+    in_a_tile = Footprints(program, placements, sizes).held()
 
     lines, whole = [], 0.0
     for name, stage in stages.items():
@@ -29,7 +29,9 @@ def explained(written: Program, schedule: Schedule, sizes: Estimates, on_gpu: bo
         shape = [int(sizes.extent(span)) for span in reversed(stage.box)]
         if placement.host:
             held = _amount(in_a_tile[name] * each)
-            place = f"computed for each tile of {names[placement.host]}; {held} for each thread"
+            place = f"computed for each tile of {names[placement.host]}; {held} "
+            place += "in a block's shared memory" if on_gpu else "for each thread"
+            shape = shape[len(stages[placement.host].box) * on_gpu :]
         else:
             role = "stored whole" if name in program.stages else "a result"
             memory, loops = math.prod(shape) * each, _loops(stage, placement, shape, on_gpu)
@@ -49,7 +51,7 @@ def _kind(stage: Stage) -> str:
         return f", by {stage.extern.function}"
     if stage.update:
         return ", a scatter" if stage.update.combine else ", step by step"
-    combines = {Fold.of(e).combine for e in outermost_folds(stage)}
+    combines = {Fold.of(e).combine for e in outermost_folds(stage.values)}
     kinds = {_REDUCTIONS.get(c) or f"{str(c)[-3:]}imum" for c in combines}
     return "".join(f", with a {kind}" for kind in sorted(kinds))
 
@@ -60,12 +62,15 @@ def _loops(stage: Stage, placement: Placement, shape: list[int], on_gpu: bool) -
     if on_gpu and stage.update:
         rows = math.prod(shape[-1 - d] for d in stage.update.pure)
         return "a thread for each step, with atomics" if placement.atomic else f"{rows} threads"
+    if on_gpu and placement.tile:
+        return f"a block for each tile of {list(reversed(placement.tile))}"
     if on_gpu:
-        return "a thread for each element"
+        return f"a thread for each {placement.width} elements".replace(" 1 elements", " element")
     pairs = zip(reversed(placement.tile), shape, strict=True)
     tile = [min(size or extent, extent) for size, extent in pairs]
     tasks = "on one thread" if tile == shape else f"in parallel tiles of {tile}"
     dimension = len(shape) - 1 - placement.axis
+    tasks += ", shared with other results" * bool(placement.shared)
     return tasks + f", {placement.width} at a time along dimension {dimension}" * (
         placement.width > 1
     )

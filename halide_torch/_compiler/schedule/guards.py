@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from ..ir.estimates import Estimates
-from ..ir.expr import TRUE, Expr, apply, conjuncts, every, select
+from ..ir.expr import Expr, apply, conjuncts, every
 from ..ir.folds import Fold
-from ..ir.program import Stage, identity
+from ..ir.program import Stage
 from ..ir.simplify import simplify, substitute
 from .plan import Placement
+from .sums import with_terms_chosen
 
 
 def with_reads_in_range(stage: Stage, placement: Placement, estimates: Estimates) -> Stage:
@@ -21,6 +22,7 @@ def with_reads_in_range(stage: Stage, placement: Placement, estimates: Estimates
         for variable, span in stage.ranges.items()
         if variable is not vector and (placement.atomic or variable in stage.axes)
         if span.bounded and estimates.most(span) > 0
+        if variable not in (stage.axes[d] for d in placement.written_out)
     }
 
     def change(e: Expr) -> Expr:
@@ -44,18 +46,21 @@ def with_condition_in_range(stage: Stage, placement: Placement) -> Stage:
 def without_branches(stage: Stage, variable: Expr) -> Stage:
     """A condition that differs along a vector chooses between values, and is not a jump."""
 
-    def parted(where: Expr, term: Expr, combine: str) -> tuple[Expr, Expr]:
-        varying = [c for c in conjuncts(where) if variable in c.variables and c.op != "guard"]
-        term = select(every(varying), term, identity(combine, term.type))
-        return every(c for c in conjuncts(where) if c not in varying), term
+    def parted(fold: Fold) -> Fold:
+        varying = [c for c in conjuncts(fold.where) if variable in c.variables and c.op != "guard"]
+        return with_terms_chosen(fold, varying) if fold.combine and varying else fold
 
     def change(e: Expr) -> Expr:
-        if e.op != "fold" or not (fold := Fold.of(e)).combine or fold.where is TRUE:
-            return e
-        where, term = parted(fold.where, fold.values[0], fold.combine)
-        return replace(fold, values=(term,), where=where).results()[0].args[0]
+        return parted(Fold.of(e)).results()[0].args[0] if e.op == "fold" else e
 
-    if (update := stage.update) and update.combine:
-        where, term = parted(update.where, update.values[0], update.combine)
-        stage = replace(stage, update=replace(update, values=(term,), where=where))
+    if update := stage.update:
+        fold = parted(Fold({}, (), update.values, update.where, update.combine))
+        stage = replace(stage, update=replace(update, values=fold.values, where=fold.where))
     return stage.transform(change)
+
+
+def with_tails_masked(stage: Stage, placement: Placement, estimates: Estimates) -> Stage:
+    """Halide runs a row's last points one by one if a table's entry comes with a promise."""
+    if estimates.divides(placement.width, stage.box[placement.axis]):
+        return stage
+    return stage.transform(lambda e: apply("clamp", *e.args) if e.op == "promise" and e.data else e)

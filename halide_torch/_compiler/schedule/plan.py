@@ -1,32 +1,50 @@
 """What a schedule decides."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from ..ir.estimates import Estimates
 from ..ir.program import Program, Stage
+from .choices import Choices
 
 # The outputs are among them, last, and so all can be treated alike.
 Stages: TypeAlias = dict[str, Stage]
+Tile: TypeAlias = tuple[int | None, ...]  # None is the whole axis.
 
 
 @dataclass(frozen=True)
 class Machine:
     gpu: bool
     lanes: int  # In a CPU's vector, or in a warp.
+    registers: int = 16  # A CPU's, for vectors.
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What every step of the scheduler goes by."""
+
+    estimates: Estimates
+    machine: Machine
+    derived: bool  # The Program is a derivative, whose reads the scheduler confines to its buffers.
+    choices: Choices = field(default_factory=Choices)
 
 
 @dataclass(frozen=True)
 class Placement:
-    # The axis that vectors run along. It is also the dense one, except in an output.
-    axis: int = 0
+    axis: int = 0  # The one that vectors run along.
     width: int = 1  # The points computed at once; 1 for none.
     phases: int = 1  # So many vectors take turns along a row.
     # Whether its short loops are written out. Gathers would make that slow to compile.
     unrolled: bool = True
+    written_out: tuple[int, ...] = ()  # Short axes, each of whose points has its own code.
+    dense: int = 0  # The axis that is innermost in memory.
     # A stage is computed whole, in parallel tiles; or else as needed for each tile of a `host`.
-    tile: tuple[int | None, ...] = ()  # None is the whole axis.
+    tile: Tile = ()
     host: str | None = None
+    # The axes, in order, whose tiles it shares with the other stages that have any.
+    shared: tuple[int, ...] = ()
+    steps: int | None = None  # A scatter's guests are computed for so many of its outermost steps.
     atomic: bool = False  # Its update's steps run in parallel.
 
 

@@ -6,13 +6,12 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..ir.estimates import Estimates
 from ..ir.expr import Expr, apply, select, walk
 from ..ir.folds import Fold, outermost_folds
 from ..ir.program import Program, Stage, Values, identity, relinked
 from ..ir.simplify import constant_of, simplify, substitute
 from .costs import evaluations, size, total_work
-from .plan import Stages, stages_of
+from .plan import Setting, Stages, stages_of
 from .strides import stride
 from .sums import may_regroup
 
@@ -22,15 +21,15 @@ _LOOP_SIZE, _COPIED_FOR_EACH_UNIT, _MOST_COPIED = 60, 2, 1000  # Operations.
 
 
 def stored_stages(
-    program: Program, estimates: Estimates, buffer_cost: Callable[[str], float], derived: bool
+    program: Program, buffer_cost: Callable[[str], float], setting: Setting
 ) -> Stages:
     """`buffer_cost` is per element. Readers go first, so each choice knows how often it counts."""
-    stages = {name: _with_folds(name, stage, derived) for name, stage in stages_of(program).items()}
+    stages = {n: _with_folds(n, stage, setting.derived) for n, stage in stages_of(program).items()}
     readers: dict[str, set[str]] = collections.defaultdict(set)
     for name in reversed(list(stages)):
         stage, heirs = stages[name], {name}
         reading = {reader: stages[reader] for reader in readers[name]}
-        if name in program.stages and _recomputes(name, stage, reading, estimates, buffer_cost):
+        if name in program.stages and _recomputes(name, stage, reading, buffer_cost(name), setting):
             stages |= {r: relinked(reader, {name: stage.values}) for r, reader in reading.items()}
             heirs = set(reading)
             del stages[name]
@@ -56,17 +55,11 @@ def _with_folds(name: str, stage: Stage, derived: bool) -> Stage:
     return replace(stage, values=(simplify(total),), update=None)
 
 
-def _recomputes(
-    name: str,
-    stage: Stage,
-    readers: Stages,
-    estimates: Estimates,
-    buffer_cost: Callable[[str], float],
-) -> bool:
+def _recomputes(name: str, stage: Stage, readers: Stages, cost: float, setting: Setting) -> bool:
     if not stage.is_map or any(reader.extern for reader in readers.values()):
         return False
     sites: list[tuple[Values, float]] = []
-    uses, folds = 0.0, bool(outermost_folds(stage))
+    uses, folds, estimates = 0.0, bool(outermost_folds(stage.values)), setting.estimates
 
     def is_read(e: Expr) -> bool:
         return e.op == "load" and e.detail[0] == name
@@ -82,7 +75,7 @@ def _recomputes(
         return False  # Its counters would be bound twice.
     if not all(span.bounded for span in stage.box):
         return True
-    points, cost = estimates.points(stage.box), buffer_cost(name)
+    points = estimates.points(stage.box)
     scatters = any(reader.update and reader.update.combine for reader in readers.values())
     if folds and scatters and cost < math.inf:
         return False  # A GPU's atomic update cannot hold a loop.
@@ -92,11 +85,12 @@ def _recomputes(
     ):
         return False
     each = total_work(stage, estimates) / points
-    return uses * each <= points * (each + cost) + uses
+    costs = {True: uses * each, False: points * (each + cost) + uses}
+    return cost == math.inf or setting.choices.pick(f"{name} recomputed", costs)
 
 
 def _spoils_vectors(reader: Stage, index: Values) -> bool:
     if reader.update and 0 not in reader.update.pure:
-        return True
+        return not (reader.update.combine and len(reader.update.pure) > 1)
     steps = (stride(i, variable) for i in index[:1] for variable in i.variables)
     return any(step not in (0, 1, -1) for step in steps)

@@ -1,44 +1,66 @@
 """Regroups reductions: into parts that can run at once, and into blocks that round less."""
 
 import math
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from ..ir.estimates import Estimates
-from ..ir.expr import TRUE, Expr, apply, cast, conjuncts, const, load, select, var
+from ..ir.expr import TRUE, Expr, apply, cast, conjuncts, const, every, load, select, var
 from ..ir.expr import replace as replaced
 from ..ir.folds import Fold
-from ..ir.intervals import Span, first
-from ..ir.program import Stage, axes, identity
-from ..ir.simplify import constant_of, simplify, substitute
-from .plan import Machine, Stages
+from ..ir.intervals import Ranges, Span, first
+from ..ir.program import Stage, Values, axes, identity
+from ..ir.simplify import simplify, substitute
 
 # A float32 sum of this many terms is off by less than 4e-6 of the sum of their magnitudes.
-_BLOCK = 128
-_PARTS = {False: 64, True: 128}  # On a CPU, and on a GPU.
-_TERMS_IN_A_PART = 1024
+BLOCK = 128
 
 
 def may_regroup(fold: Fold, confined: bool) -> bool:
     """Halide may need a generator's condition as it is, to see that the reads are in bounds."""
     ours = all(condition.op == "guard" for condition in conjuncts(fold.where))
-    return bool(fold.combine) and (confined or ours)
+    return bool(fold.combine) and not fold.lanes and (confined or ours)
 
 
-def _quotient_up(dividend: Expr, divisor: Expr | int) -> Expr:
+def quotient_up(dividend: Expr, divisor: Expr | int) -> Expr:
     return simplify((dividend + divisor - 1) // divisor)
+
+
+def staged(
+    name: str, values: Iterable[Expr], ranges: Ranges, label: str, kept: Collection[Expr] = ()
+) -> tuple[Stage, Values]:
+    """A stage of the values, over the variables that they use or that are kept; and its loads."""
+    values = tuple(values)
+    kept = [v for v in ranges if v in kept or any(v in value.variables for value in values)]
+    inside = (substitute(v, dict(zip(kept, axes(len(kept)), strict=True))) for v in values)
+    stage = Stage(tuple(ranges[v] for v in kept), tuple(inside), label=label)
+    return stage, tuple(load(name, kept, v.type, i) for i, v in enumerate(values))
+
+
+def with_terms_chosen(fold: Fold, conditions: Sequence[Expr]) -> Fold:
+    """These of its conditions choose between values, and are no longer jumps."""
+    assert fold.combine
+    terms = (select(every(conditions), t, identity(fold.combine, t.type)) for t in fold.values)
+    where = every(c for c in conjuncts(fold.where) if c not in conditions)
+    return replace(fold, values=tuple(map(simplify, terms)), where=simplify(where))
 
 
 def _divided(fold: Fold, counter: Expr, count: Expr) -> tuple[Expr, Expr, Expr, Fold]:
     """Two counters in place of one, the first of so many steps; and the index that they make."""
     span, near, far = fold.loops[counter], var(f"{counter.detail}i"), var(f"{counter.detail}o")
-    new = {near: first(count), far: first(_quotient_up(span.extent, count))}
+    new = {near: first(count), far: first(quotient_up(span.extent, count))}
     loops: dict[Expr, Span] = {}
     for other, its_span in fold.loops.items():
         loops |= new if other is counter else {other: its_span}
     return near, far, simplify(span.low + near + far * count), replace(fold, loops=loops)
 
 
-def _within(index: Expr, span: Span, estimates: Estimates) -> Expr:
+def _moved(fold: Fold, counter: Expr, index: Expr) -> Fold:
+    *values, where = (substitute(e, {counter: index}) for e in (*fold.values, fold.where))
+    return replace(fold, values=tuple(values), where=where)
+
+
+def within(index: Expr, span: Span, estimates: Estimates) -> Expr:
     """Halide checks a clamped read even in an empty loop, unless it has a promise.
 
     But it cannot mask a vector that holds a promise, and runs a row's end on scalars instead.
@@ -48,95 +70,63 @@ def _within(index: Expr, span: Span, estimates: Estimates) -> Expr:
     return apply("promise", apply("min", index, span.high), *span)
 
 
-def _evenly(
-    fold: Fold, counter: Expr, parts: Expr, estimates: Estimates
+def in_runs(
+    fold: Fold, counter: Expr, count: Expr, sizes: Estimates, clamped: bool = True
 ) -> tuple[Fold, Expr, Expr]:
-    """Into at most so many parts, with few steps to spare."""
+    """With counters for the steps of a run of so many, and for the runs."""
     span = fold.loops[counter]
-    count = simplify(apply("max", _quotient_up(apply("max", span.extent, 1), parts), 1))
     near, far, index, fold = _divided(fold, counter, count)
-    moved = {counter: _within(index, span, estimates)}
-    term, where = (substitute(e, moved) for e in (*fold.values, fold.where))
-    where = simplify(where & apply("guard", index <= span.high))
-    return replace(fold, values=(term,), where=where), near, far
+    if sizes.divides(count, span):
+        return _moved(fold, counter, index), near, far
+    fold = _moved(fold, counter, within(index, span, sizes) if clamped else index)
+    return replace(fold, where=simplify(fold.where & apply("guard", index <= span.high))), near, far
 
 
-def _across_lanes(fold: Fold, counter: Expr, lanes: int, estimates: Estimates) -> tuple[Fold, Expr]:
+def even_share(span: Span, parts: Expr | int, estimates: Estimates) -> Expr:
+    """The length of runs that make at most so many parts, with few steps to spare."""
+    share = simplify(apply("max", quotient_up(apply("max", span.extent, 1), parts), 1))
+    known = estimates.known(first(share))
+    return const(known) if known else share
+
+
+def across_lanes(fold: Fold, counter: Expr, lanes: int, estimates: Estimates) -> tuple[Fold, Expr]:
+    """With a counter for the lanes, which take turns along the given one."""
     span = fold.loops[counter]
     lane, _, index, fold = _divided(fold, counter, const(lanes))
-    if constant_of(span.extent % lanes) == 0:
+    if estimates.divides(lanes, span):
         place, counts = index, TRUE
     elif estimates.least(span) >= lanes:  # The last vector moves back, and skips what it has seen.
         place = apply("min", index - lane, span.high + 1 - lanes) + lane
         counts = place >= index - lane
     else:
-        place, counts = _within(index, span, estimates), index <= span.high
-    term, where = (substitute(e, {counter: place}) for e in (*fold.values, fold.where))
+        place, counts = within(index, span, estimates), index <= span.high
+    fold = _moved(fold, counter, place)
+    varying = [c for c in conjuncts(fold.where) if lane in c.variables and c.op != "guard"]
+    return with_terms_chosen(fold, [*varying, counts]), lane
+
+
+def partial_results(fold: Fold, kept: Collection[Expr | None]) -> Values:
+    """Over all but these counters."""
     assert fold.combine
-    term = simplify(select(counts, term, identity(fold.combine, term.type)))
-    return replace(fold, values=(term,), where=where), lane
-
-
-def in_parts(
-    name: str,
-    fold: Fold,
-    outside: dict[Expr, Span],
-    along: Expr | None,
-    few: bool,
-    estimates: Estimates,
-    machine: Machine,
-) -> tuple[Stages, Expr]:
-    """Stages of partial results, and the fold's value in terms of them.
-
-    Vector lanes take turns `along` one counter. If the points are `few`, a loop is cut into parts
-    as well; their number follows from the shape, so the result is the same on any thread count.
-    """
-    lane = part = None
-    if along is not None:
-        span, lanes = fold.loops[along], machine.lanes
-        lanes *= 4 if not machine.gpu and estimates.least(span) >= 4 * lanes else 1
-        fold, lane = _across_lanes(fold, along, lanes, estimates)
-    if few:
-        others = [counter for counter in fold.loops if counter is not lane]
-        longest = max(others, key=lambda counter: estimates.extent(fold.loops[counter]))
-        span = fold.loops[longest]
-        terms_in_a_step = estimates.points(fold.loops.values()) / estimates.extent(span)
-        fewest_steps = 1 if machine.gpu else math.ceil(_TERMS_IN_A_PART / terms_in_a_step)
-        parts = apply("clamp", span.extent // fewest_steps, 1, _PARTS[machine.gpu])
-        fold, _, part = _evenly(fold, longest, parts, estimates)
-
-    assert fold.combine
-    spans = outside | fold.loops
-    kept = [v for v in (lane, *outside, part) if v is not None]
     rest = {counter: span for counter, span in fold.loops.items() if counter not in kept}
-    value, stages = Fold.over(rest, fold.values[0], fold.combine, fold.where), {}
-    # A GPU adds up the parts with a thread for each lane, before one thread adds up the lanes.
-    levels = [[part], [lane]] if machine.gpu else [[lane, part]]
-    for number, level in enumerate(levels):
-        inside = substitute(value, dict(zip(kept, axes(len(kept)), strict=True)))
-        stages[f"{name}.{number}"] = Stage(tuple(spans[v] for v in kept), (inside,))
-        summed = {var(f"{v.detail}{name}"): v for v in level if v is not None}
-        index = [replaced(v, {old: new for new, old in summed.items()}) for v in kept]
-        term = load(f"{name}.{number}", index, value.type)
-        value = Fold.over({new: spans[old] for new, old in summed.items()}, term, fold.combine)
-        kept = [v for v in kept if v not in level]
-    return stages, _from(fold, value)
+    return Fold.over(rest, fold.values, fold.combine, fold.where)
 
 
-def _from(fold: Fold, value: Expr) -> Expr:
-    """The fold's result, given that of its terms alone."""
+def combined(name: str, fold: Fold, counters: Iterable[Expr], partial: Values) -> Values:
+    """The partial results over these counters of the fold, under names that no other fold has."""
     assert fold.combine
-    (initial,) = fold.initial
-    if initial is identity(fold.combine, value.type):
-        return value
-    return apply(fold.combine, initial, value)
+    names = {counter: var(f"{counter.detail}{name}") for counter in counters}
+    loops = {new: fold.loops[old] for old, new in names.items()}
+    return Fold.over(loops, (replaced(value, names) for value in partial), fold.combine)
 
 
 def in_blocks(e: Expr, estimates: Estimates, confined: bool) -> Expr:
     """A long float32 sum adds short blocks in float32, and adds those in float64."""
-    if e.op != "result" or e.type != "float32" or (fold := Fold.of(e.args[0])).combine != "add":
+    if e.op != "result" or (fold := Fold.of(e.args[0])).combine != "add":
         return e
-    room, block = float(_BLOCK), []
+    if not any(value.type == "float32" for value in fold.values):
+        return e
+    room, block = float(BLOCK), []
     for counter, span in fold.loops.items():
         if (most := max(estimates.most(span), 1)) > room:
             break
@@ -147,11 +137,20 @@ def in_blocks(e: Expr, estimates: Estimates, confined: bool) -> Expr:
     if not may_regroup(fold, confined):
         block = []
     elif room >= 8:
-        blocks = _quotient_up(apply("max", span.extent, 1), int(room))
-        fold, near, _ = _evenly(fold, counter, blocks, estimates)
+        blocks = quotient_up(apply("max", span.extent, 1), int(room))
+        fold, near, _ = in_runs(fold, counter, even_share(span, blocks, estimates), estimates)
         block.append(near)
-    (term,), where = fold.values, fold.where
+    terms, where = fold.values, fold.where
     if block:
-        term, where = Fold.over({c: fold.loops[c] for c in block}, term, "add", where), TRUE
+        terms, where = Fold.over({c: fold.loops[c] for c in block}, terms, "add", where), TRUE
     rest = {counter: span for counter, span in fold.loops.items() if counter not in block}
-    return _from(fold, cast(e.type, Fold.over(rest, cast("float64", term), "add", where)))
+    totals = zip(fold.values, Fold.over(rest, map(widened, terms), "add", where), strict=True)
+    return fold.including_initial(tuple(cast(v.type, total) for v, total in totals))[int(e.detail)]
+
+
+def widened(value: Expr) -> Expr:
+    return simplify(cast("float64", value)) if value.type == "float32" else value
+
+
+def adds_many(loops: Iterable[Span], combine: str | None, estimates: Estimates) -> bool:
+    return combine == "add" and math.prod(max(estimates.most(s), 1) for s in loops) > BLOCK

@@ -3,184 +3,211 @@
 import collections
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from ..ir.estimates import Estimates, Interval, length
+from ..ir.estimates import Interval, length
 from ..ir.expr import Expr
-from ..ir.folds import all_ranges
 from ..ir.program import Program
-from .costs import CACHED_ELEMENTS, THROUGH_CACHE, THROUGH_MEMORY, evaluations, transfer, work
-from .plan import Placement, Stages
+from .choices import Choices
+from .costs import transfer
+from .footprints import Cuts, Footprints, Region, elements
+from .plan import Placement, Setting, Tile
 
-_Tile: TypeAlias = tuple[int | None, ...]
-_Region: TypeAlias = tuple[Interval, ...]
-
-_ROWS, _COLUMNS = (None, 1, 8, 32, 256), (None, 64, 256, 4096)
-_TASK, _ALLOCATION, _NEW_ROW = 1000, 3000, 32  # Fixed costs, the last in elements.
-_TASKS_TO_SPARE = 6
-
-
-def _elements(region: _Region) -> float:
-    return math.prod(map(length, region))
+_ROWS, _COLUMNS = (None, 1, 4, 8, 16, 32, 64, 256), (None, 16, 64, 128, 256, 512, 4096)
+_STEPS = (1, 16, 256)
+_TASK, _ALLOCATION, _NEW_ROW = 1000, 2000, 256  # Fixed costs, the last in elements.
+_TASKS_TO_SPARE, _USUAL_TASKS = 6, 128
+_RIVALS = 6
+_FRESH_PAGES, _OVERSIZE = 1 << 20, 200  # Elements, and the cost of each past the tensors' own.
 
 
-def _middle(whole: _Region, tile: _Tile) -> _Region:
-    region = []
-    for span, wanted in zip(whole, tile, strict=True):
-        size = min(wanted or length(span), length(span))
-        start = span[0] + (length(span) - size) // 2 // size * size
-        region.append((start, start + size - 1))
-    return tuple(region)
-
-
-class _Group(NamedTuple):
-    cost: float  # Less what the guests would cost on their own.
-    tile: _Tile
+class Group(NamedTuple):
+    cost: float  # Less what its stages would cost on their own.
     guests: list[str]
 
 
-def _cost(group: _Group) -> float:
-    return group.cost
+class _Cut(NamedTuple):
+    tile: Tile
+    fused: bool
+    steps: int | None = None
+
+    def __str__(self) -> str:
+        sizes = "x".join(str(size or "all") for size in reversed(self.tile))
+        return sizes + " fused" * self.fused + f" by {self.steps} steps" * bool(self.steps)
 
 
 class Tiler:
     def __init__(
-        self,
-        program: Program,
-        stages: Stages,
-        placements: dict[str, Placement],
-        estimates: Estimates,
+        self, program: Program, placements: Mapping[str, Placement], setting: Setting
     ) -> None:
-        self._stages, self._placements, self._estimates = stages, dict(placements), estimates
-        boxes = {name: source.box for name, source in program.inputs.items()}
-        boxes |= {name: stage.box for name, stage in stages.items()}
-        self._whole = {name: tuple(map(estimates.range, box)) for name, box in boxes.items()}
-        self._readers: dict[str, set[str]] = collections.defaultdict(set)
-        self._loads: dict[str, list[Expr]] = {}
-        self._loops: dict[str, dict[Expr, Interval]] = {}
-        self._work: dict[str, float] = {}  # For each point, as are the reads of each buffer.
-        self._reads: dict[str, dict[str, float]] = {}
-        for name, stage in stages.items():
-            self._loads[name] = stage.loads()
-            self._loops[name] = {v: estimates.range(span) for v, span in all_ranges(stage).items()}
-            points, counted = estimates.points(stage.box), list(evaluations(stage, estimates))
-            self._work[name] = sum(work(e) * count for e, count in counted) / points
-            self._reads[name] = collections.defaultdict(float)
-            for e, count in counted:
-                if e.op == "load":
-                    self._reads[name][e.detail[0]] += count / points
-            for load in self._loads[name]:
-                self._readers[load.detail[0]].add(name)
+        self.placements = dict(placements)
+        self.footprints = Footprints(program, self.placements, setting.estimates)
+        self._stages, self._lanes = self.footprints.stages, setting.machine.lanes
+        tensors = [*program.inputs, *(self._stages.keys() - program.stages.keys())]
+        self._tensors = max(sum(map(self.footprints.size, tensors)), _FRESH_PAGES)
+        self.alone = functools.cache(self._alone)
 
-    def placements(self) -> dict[str, Placement]:
+    def place(self, choices: Choices, taken: frozenset[str] = frozenset()) -> float:
+        """Places all but the taken stages, and returns the cost beyond computing each alone."""
+        sinks = {n: self.footprints.cuts_of(n) for n, p in self.placements.items() if p.shared}
+        cost = 0.0
+        if sinks:
+            cost, guests = self.group(sinks)
+            self._adopt(list(sinks)[-1], guests)
         for name in reversed(self._stages):
-            if self._placements[name].host is None and not self._stages[name].extern:
-                best = self._best_group(name)
-                self._placements[name] = replace(self._placements[name], tile=best.tile)
-                for guest in best.guests:
-                    self._placements[guest] = replace(self._placements[guest], host=name)
-        return self._placements
+            placement = self.placements[name]
+            if not (
+                name in taken or placement.host or placement.shared or self._stages[name].extern
+            ):
+                groups = self._groups(name)
+                best = sorted(groups, key=lambda cut: groups[cut].cost)[:_RIVALS]
+                whole = self.alone(name) + sum(map(self.alone, groups[best[0]].guests))
+                cut = choices.pick(f"{name} tiles", {c: groups[c].cost + whole for c in best})
+                self.placements[name] = replace(placement, tile=cut.tile, steps=cut.steps)
+                self._adopt(name, groups[cut].guests)
+                cost += groups[cut].cost
+        return cost
 
-    def footprints(self) -> dict[str, float]:
-        """The elements that each guest of the given placements holds for one tile."""
-        regions: dict[str, dict[str, _Region]] = {}
-        held = {}
-        for name in reversed(self._stages):
-            placement = self._placements[name]
-            if placement.host:
-                group = regions[placement.host]
-                group[name] = self._computed(name, group[name])
-                held[name] = _elements(group[name])
-            elif not self._stages[name].extern:
-                group = regions[name] = {name: _middle(self._whole[name], placement.tile)}
-            else:
-                continue
-            self._spread(name, group, collections.defaultdict(float))
-        return held
+    def _adopt(self, host: str, guests: list[str]) -> None:
+        for guest in guests:
+            self.placements[guest] = replace(self.placements[guest], host=host)
 
-    def _computed(self, name: str, read: _Region) -> _Region:
-        """An update runs all its steps, however little of it is read."""
-        update, whole = self._stages[name].update, self._whole[name]
-        return tuple(
-            all_ if update and d not in update.pure else read[d] for d, all_ in enumerate(whole)
-        )
-
-    def _best_group(self, host: str) -> _Group:
+    def _groups(self, host: str) -> dict[_Cut, Group]:
         """Changes one axis at a time, from rows and from whole slices."""
-        stage, placement = self._stages[host], self._placements[host]
-        free = stage.update.pure if stage.update else range(len(stage.box))
+        stage, placement = self._stages[host], self.placements[host]
+        update, groups = stage.update, {}
+        free = update.pure if update else range(len(stage.box))
         along = placement.axis if placement.width > 1 else None
-        choices = {d: _COLUMNS if d == along else _ROWS for d in free}
+        sizes = {
+            d: [
+                size
+                for size in (_COLUMNS if d == along else _ROWS)
+                if not size or size < length(self.footprints.whole[host][d])
+                if not (size and d == along and size < placement.width * placement.phases)
+            ]
+            for d in free
+            if d not in placement.written_out
+        }
+        # A scatter touches its buffer at random, so its tiles stay large and its steps are cut.
+        stepped = update and update.combine and not any(value.data for value in stage.values)
 
-        @functools.cache
-        def group(tile: _Tile) -> _Group:
-            return min((self._group(host, tile, fuses) for fuses in (False, True)), key=_cost)
+        def cost(tile: Tile) -> float:
+            cuts = {axis: size for axis, size in zip(stage.axes, tile, strict=True) if size}
+            tried = [_Cut(tile, fused=False), _Cut(tile, fused=True)]
+            if stepped and all(tile[d] == 1 or sizes[d] == [None] for d in sizes if d != along):
+                tried += [_Cut(tile, True, steps) for steps in _STEPS]
+            for cut in tried:
+                if cut not in groups:
+                    inner = {update.counters[-1]: cut.steps} if update and cut.steps else {}
+                    groups[cut] = self.group({host: cuts}, cut.fused, inner)
+            if not groups[tried[1]].guests:
+                groups[tried[1]] = Group(math.inf, [])
+            return min(groups[cut].cost for cut in tried)
 
         rank = len(stage.box)
         starts = [
-            tuple(1 if d >= whole and 1 in choices.get(d, ()) else None for d in range(rank))
+            tuple(1 if d >= whole and 1 in sizes.get(d, ()) else None for d in range(rank))
             for whole in range(rank + 1)
         ]
-        best = min(map(group, starts), key=_cost)
-        for d in [*reversed(choices), *choices]:
-            tiles = [(*best.tile[:d], size, *best.tile[d + 1 :]) for size in choices[d]]
-            best = min(map(group, tiles), key=_cost)
-        return best
+        # A scan needs all of one axis, and narrow tiles of the others.
+        narrow = [min(filter(None, sizes.get(d, ())), default=None) for d in range(rank)]
+        starts += [(*narrow[:d], None, *narrow[d + 1 :]) for d in range(rank)]
+        best = min(starts, key=cost)
+        for d in [*reversed(sizes), *sizes]:
+            best = min(((*best[:d], size, *best[d + 1 :]) for size in sizes[d]), key=cost)
+        return {cut: group for cut, group in groups.items() if group.cost < math.inf}
 
-    def _group(self, host: str, tile: _Tile, fuses: bool) -> _Group:
-        regions = {host: _middle(self._whole[host], tile)}
-        tasks = _elements(self._whole[host]) / _elements(regions[host])
-        reads: dict[str, float] = collections.defaultdict(float)
-        self._spread(host, regions, reads)
-        members, saved, held = [host], 0.0, _elements(regions[host])
-        each = _TASK + self._padded(host, regions[host]) * self._work[host]
-        for name in reversed(self._stages) if fuses else ():
-            stage, whole = self._stages[name], self._whole[name]
-            if name == host or name not in regions or stage.extern or stage.pinned:
-                continue
-            if not self._readers[name] <= set(members):
-                continue
-            region = self._computed(name, regions[name])
-            elements, points = self._padded(name, region), _elements(whole)
-            inside = elements * (self._work[name] + transfer(elements)) + _ALLOCATION
-            apart = points * (self._work[name] + transfer(points)) + _ALLOCATION
-            if inside * max(tasks, _TASKS_TO_SPARE) <= apart + points * transfer(points):
-                members.append(name)
-                regions[name] = region
-                self._spread(name, regions, reads)
-                sources = (_elements(self._whole[source]) for source in self._reads[name])
-                saved += apart + sum(size * transfer(size) for size in sources)
-                each, held = each + inside, held + elements
-        each += held * min(held / CACHED_ELEMENTS, THROUGH_MEMORY / THROUGH_CACHE)
-        for name, region in regions.items():
-            if name not in members[1:]:
-                elements = _elements(region)
-                fetched = elements * (1 + _NEW_ROW / length(region[0]) if region else 1)
-                # A gather touches what it reads, and not the whole of its range.
-                fetched = min(fetched, reads[name] + _NEW_ROW) if name != host else fetched
-                each += fetched * transfer(_elements(self._whole[name]))
-        return _Group(each * (tasks + _TASKS_TO_SPARE) - saved, tile, members[1:])
+    def group(
+        self, sinks: Mapping[str, Cuts], fused: bool = True, steps: Mapping[Expr, int] = {}
+    ) -> Group:
+        """The sinks have equally many tiles. `steps` cut a lone sink further, but only in turn."""
+        prints, first = self.footprints, next(iter(sinks))
+        tasks = prints.tiles(first, sinks[first])
+        turns = tasks * prints.tiles(first, steps)
+        # Of shared tiles, only the outermost loop is parallel.
+        last = dict([*sinks[first].items()][-1:])
+        at_once = prints.tiles(first, last) if len(sinks) > 1 else tasks
+        read: dict[str, Region] = {}
+        uses: dict[str, float] = collections.defaultdict(float)
+        each, own, members = float(_TASK * len(sinks)), 0.0, {*sinks}
+        alive: dict[str, float] = {}  # The guests' sizes.
 
-    def _padded(self, name: str, region: _Region) -> float:
+        def compute(name: str, ranges: dict[Expr, Interval], points: float) -> float:
+            prints.spread(name, ranges, read)
+            for source, count in prints.reads[name].items():
+                uses[source] += count * points
+            region = prints.region(name, ranges)
+            return points * self._work(name) * self._padded(name, region) / elements(region)
+
+        for name, cuts in sinks.items():
+            ranges = prints.middle(name, {**cuts, **steps})
+            each += compute(name, ranges, elements(prints.whole[name]) / turns)
+            region = prints.region(name, ranges)
+            each += self._fetch(name, region, math.inf) * tasks / turns
+            own += elements(region) * prints.words[name] * bool(self._stages[name].update)
+        for name in reversed(self._stages) if fused else ():
+            stage = self._stages[name]
+            if name in sinks or name not in read or stage.extern or stage.pinned:
+                continue
+            if self.placements[name].shared or not prints.readers[name] <= members:
+                continue
+            ranges = prints.computed(name, read[name])
+            region = prints.region(name, ranges)
+            size = elements(region) * prints.words[name]
+            inside = self._padded(name, region) * self._work(name) + size * transfer(size)
+            reading = prints.size(name) * transfer(prints.size(name))
+            if (
+                inside * max(turns, _TASKS_TO_SPARE)
+                <= self.alone(name) + reading + _ALLOCATION * turns
+            ):
+                members.add(name)
+                each += compute(name, ranges, elements(region)) + _ALLOCATION
+                alive[name] = size
+        held = own + prints.peak(alive)
+        each += 2 * sum(alive.values()) * transfer(held)
+        for name, region in read.items():
+            if name not in members:
+                each += self._fetch(name, region, uses[name])
+                # What is read again must still be at hand.
+                size = elements(region) * prints.words[name]
+                each += min(max(uses[name] - size, 0), size) * transfer(held + size)
+        each += (
+            sum(_OVERSIZE * prints.size(n) for n in sinks if prints.size(n) > self._tensors) / turns
+        )
+        cost = each * turns * (1 + _TASKS_TO_SPARE / at_once) - sum(map(self.alone, members))
+        return Group(cost, [name for name in self._stages if name in members - sinks.keys()])
+
+    def _alone(self, name: str) -> float:
+        prints = self.footprints
+        points, cost = elements(prints.whole[name]), float(_TASKS_TO_SPARE * _TASK + _ALLOCATION)
+        for source, count in (*prints.reads[name].items(), (name, math.inf)):
+            cost += self._fetch(source, prints.whole[source], count * points)
+        cost += self._padded(name, prints.whole[name]) * self._work(name)
+        if prints.size(name) > self._tensors:  # Memory should grow as the tensors do.
+            cost += prints.size(name) * _OVERSIZE
+        return cost * (1 + _TASKS_TO_SPARE / _USUAL_TASKS)
+
+    def _fetch(self, name: str, region: Region, uses: float) -> float:
+        """A gather touches what it reads, and not the whole of its range."""
+        prints, run = self.footprints, 1.0
+        for part, whole in zip(region, prints.whole[name], strict=True):
+            run *= length(part)
+            if part != whole:
+                break
+        fetched = elements(region) * prints.words[name] * (1 + _NEW_ROW / run)
+        return min(fetched, uses + _NEW_ROW) * transfer(prints.size(name))
+
+    def _work(self, name: str) -> float:
+        return self.footprints.work[name] + 1
+
+    def _padded(self, name: str, region: Region) -> float:
         """Its elements, with those that fill up the last vector of each row."""
-        placement = self._placements[name]
+        placement = self.placements[name]
         if not region:
             return 1
         row = length(region[placement.axis])
-        return _elements(region) / row * math.ceil(row / placement.width) * placement.width
-
-    def _spread(self, name: str, regions: dict[str, _Region], reads: dict[str, float]) -> None:
-        """Adds what the stage reads for its region, and how often."""
-        for source, count in self._reads[name].items():
-            reads[source] += count * _elements(regions[name])
-        known = self._loops[name] | dict(zip(self._stages[name].axes, regions[name], strict=True))
-        for load in self._loads[name]:
-            source, region = load.detail[0], []
-            for d, (index, whole) in enumerate(zip(load.args, self._whole[source], strict=True)):
-                low, high = self._estimates.interval(index, known)
-                if source in regions:
-                    low, high = min(low, regions[source][d][0]), max(high, regions[source][d][1])
-                low = min(max(low, whole[0]), whole[1])
-                region.append((low, max(min(high, whole[1]), low)))
-            regions[source] = tuple(region)
+        # A masked vector takes longer, and so does the way into and out of a row.
+        ends = 1.5 if row % placement.width else 0.25 * (row > placement.width > 1)
+        return elements(region) / row * (math.ceil(row / placement.width) + ends) * placement.width

@@ -54,6 +54,30 @@ def site(tmp_path_factory):
     return folder / "site"
 
 
+TUNED = """
+from tests.compiler.schedule.test_tuning import STORED, centred as define
+centred = define(schedule=STORED, dtypes=["float32"])
+"""
+
+
+def test_a_wheel_is_built_with_its_schedule_file(tmp_path):
+    (tmp_path / "ops.py").write_text(TUNED)
+    main(["build", str(tmp_path / "ops.py"), "--name", "tuned_ops", "-o", str(tmp_path)])
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    script = f"""{WITHOUT_TOOLS}
+        import tuned_ops
+        from halide_torch._runtime.kernels import cpu_variant
+        source = tuned_ops.centred._registration.executor.source
+        for shape, tuned in [((256, 512), True), ((200, 600), True), ((3, 5), False)]:
+            a = torch.randint(-4, 5, shape).float().requires_grad_()
+            assert torch.equal(out := tuned_ops.centred(a), a * a - a.sum(1, keepdim=True))
+            assert torch.equal(torch.autograd.grad(out.sum(), a)[0], 2 * a - shape[1])
+            wanted = ("centred", (), "float32", cpu_variant())
+            assert source.has(wanted, dict(zip("ND", shape))) == tuned
+    """
+    run(script, tmp_path / "site")
+
+
 @pytest.mark.parametrize(
     "order", ["first_ops, second_ops, halide_torch", "halide_torch, second_ops, first_ops"]
 )

@@ -1,11 +1,13 @@
 """A buffer is never much larger than the tensors."""
 
 import pytest
+import torch
+from torch.testing import assert_close
 
 import halide_torch as ht
 
 from ...zoo import over, x, y
-from ..formulas import hl, operator, program_of
+from ..formulas import gradients, hl, operator, program_of
 
 pytestmark = pytest.mark.compiler
 
@@ -18,17 +20,43 @@ def density(g):
 
 
 @pytest.mark.parametrize("gpu", [False, True], ids=["cpu", "cuda"])
-@pytest.mark.parametrize("size_class", [(), (("N", 4**8), ("K", 4))], ids=["any", "large"])
+@pytest.mark.parametrize("size_class", [(), (("N", 4**7, 4**8), ("K", 2, 4))], ids=["any", "large"])
 def test_no_table_of_all_pairs_is_stored(size_class, gpu):
-    from halide_torch._compiler.autodiff.derivatives import estimates_for
     from halide_torch._compiler.ir.estimates import Estimates
     from halide_torch._compiler.schedule.automatic import automatic_schedule
-    from halide_torch._compiler.schedule.plan import Machine
+    from halide_torch._compiler.schedule.plan import Machine, Setting
 
     program = program_of(density, (1,))
-    schedule = automatic_schedule(
-        program, estimates_for(program, size_class), Machine(gpu, 8), True
-    )
+    setting = Setting(Estimates.of_class(program, size_class), Machine(gpu, 8), derived=True)
+    schedule = automatic_schedule(program, setting)
     actual = Estimates({"N": 40_000, "K": 3})
     whole = [s for n, s in schedule.program.stages.items() if schedule.placements[n].host is None]
     assert sum(actual.points(stage.box) for stage in whole) < 40_000**2 / 8
+
+
+@operator("u[T, D], decay[D, S], gain[T, S] -> out[T, D]")
+def scan(g):
+    s, state, later = hl.Var(), hl.Func("state"), hl.RDom([(1, g.u.height() - 1)]).x
+    state[s, x, y] = g.u[x, y] * g.gain[s, y]
+    state[s, x, later] += g.decay[s, x] * state[s, x, later - 1]
+    g.out[x, y] = hl.sum(state[over(g.decay), x, y])
+
+
+def test_a_scans_backward_keeps_only_the_states_in_flight():
+    text = ht.explain(scan, torch.empty(1000, 512), torch.empty(512, 16), torch.empty(1000, 16))
+    scans = [line for line in text.splitlines() if "step by step" in line]
+    assert len(scans) == 3 and all("computed for each tile" in line for line in scans)
+
+
+def test_results_that_share_tiles_are_right():
+    def reference(u, decay, gain):
+        states = [u[0, :, None] * gain[0]]
+        for row, factors in zip(u[1:], gain[1:], strict=True):
+            states.append(row[:, None] * factors + decay * states[-1])
+        return torch.stack(states).sum(-1)
+
+    tensors = [
+        torch.rand(shape, dtype=torch.float64) for shape in [(1000, 509), (509, 16), (1000, 16)]
+    ]
+    assert "shared with other results" in ht.explain(scan, *tensors)
+    assert_close(gradients(scan, *tensors), gradients(reference, *tensors))

@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import halide_torch as ht
+
 from ...zoo import n, over, unary, x
 from ..formulas import gradients, hl, operator
 
@@ -51,7 +53,7 @@ def test_no_term_is_lost_or_repeated(dim):
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_kernel_for_all_sizes_takes_an_empty_sum(dim, device, monkeypatch):
     """As a wheel's must."""
-    monkeypatch.setattr("halide_torch._runtime.user_operators.size_class", lambda sizes: ())
+    monkeypatch.setattr("halide_torch._spec.sizes.SizeClasses.of", lambda self, sizes: ())
     a = torch.ones([(0, 3), (3, 0)][dim], device=device)
     assert unary(*SUMS[dim])(a).tolist() == [0, 0, 0]
 
@@ -63,3 +65,31 @@ def test_a_sum_does_not_depend_on_the_threads():
     finally:
         torch.set_num_threads(threads)
     assert all(torch.equal(each, sums[0]) for each in sums)
+
+
+@pytest.mark.parametrize("bins", [4, 2**20])
+def test_a_scatter_of_many_terms_into_one_bin(bins):
+    @operator("table[B], index[N] -> out[N]", {"index": hl.Int(32)})
+    def looked_up(g):
+        g.out[x] = g.table[hl.clamp(g.index[x], 0, g.table.width() - 1)] * 0.1
+
+    index = torch.ones(2**24, dtype=torch.int32)
+    (gradient,) = gradients(looked_up, torch.zeros(bins), index)
+    assert_close(gradient[:3], torch.tensor([0, 0.1 * 2**24, 0]), rtol=1e-5, atol=0)
+
+
+def test_a_scatter_in_parts_does_not_depend_on_the_threads():
+    def histogram(a, out):
+        r = over(a)
+        out[x] = hl.cast(a.type(), 0)
+        out[hl.clamp(hl.i32(a[r] * 8), 0, 7)] += a[r]
+
+    op, threads = unary(histogram, "a[N] -> out[8]"), torch.get_num_threads()
+    a = torch.rand(100_003, dtype=torch.float64)
+    assert "in parallel tiles" in ht.explain(op, a).splitlines()[1]
+    try:
+        sums = [torch.set_num_threads(count) or op(a) for count in (1, 2, 3)]
+    finally:
+        torch.set_num_threads(threads)
+    assert all(torch.equal(each, sums[0]) for each in sums)
+    assert_close(sums[0], torch.bincount((a * 8).long(), a))

@@ -25,7 +25,7 @@ struct LoadedModule {
 };
 
 void check_limits(const ptx::Launch& launch) {
-  const auto& [grid, block, shared_bytes, arguments] = launch;
+  const auto& [grid, block, shared_bytes, arguments, order] = launch;
   const uint64_t threads = uint64_t{block[0]} * block[1] * block[2];
   const bool fits = grid[0] && grid[1] && grid[2] && grid[0] <= INT32_MAX && grid[1] <= 65535 &&
                     grid[2] <= 65535 && threads && threads <= 1024 && block[2] <= 64 &&
@@ -136,7 +136,8 @@ SIMULATOR_EXPORT Status cuLaunchKernel(void* handle, unsigned grid_x, unsigned g
     const ptx::Launch launch{{grid_x, grid_y, grid_z},
                              {block_x, block_y, block_z},
                              shared_bytes,
-                             copy_arguments(*kernel.function, arguments, machine)};
+                             copy_arguments(*kernel.function, arguments, machine),
+                             harness().thread_order};
     check_limits(launch);
 
     const auto record = std::make_shared<LaunchRecord>(

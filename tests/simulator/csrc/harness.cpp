@@ -38,7 +38,10 @@ void write_launch(std::ostream& json, const LaunchRecord& record) {
        << ",\"in_primary_context\":" << record.context->primary
        << ",\"stream\":" << reinterpret_cast<uint64_t>(record.stream)
        << ",\"thread\":" << record.thread << ",\"widest_load\":" << record.traffic.widest_load
-       << ",\"widest_store\":" << record.traffic.widest_store;
+       << ",\"widest_store\":" << record.traffic.widest_store
+       << ",\"bytes_loaded\":" << record.traffic.loaded
+       << ",\"bytes_stored\":" << record.traffic.stored
+       << ",\"shared_bytes\":" << record.launch.shared_bytes;
   write_numbers("grid", record.launch.grid);
   write_numbers("block", record.launch.block);
   write_numbers("arguments", record.launch.arguments);
@@ -98,6 +101,11 @@ SIMULATOR_EXPORT void simulator_plan_failure(const char* call, int calls_to_spar
 SIMULATOR_EXPORT bool simulator_cancel_failure() {
   const std::lock_guard lock(harness().mutex);
   return std::exchange(harness().failure, std::nullopt).has_value();
+}
+
+SIMULATOR_EXPORT void simulator_set_thread_order(ptx::ThreadOrder order) {
+  const std::lock_guard lock(harness().mutex);
+  harness().thread_order = order;
 }
 
 SIMULATOR_EXPORT void simulator_set_recording(bool recording) {

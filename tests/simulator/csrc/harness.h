@@ -38,6 +38,7 @@ struct Harness {
   Sabotage sabotage = Sabotage::kNone;
   std::optional<PlannedFailure> failure;
   std::map<std::string, long> calls;
+  ptx::ThreadOrder thread_order = ptx::ThreadOrder::kForward;
   bool recording = false;
   std::vector<std::shared_ptr<LaunchRecord>> launches;
 };

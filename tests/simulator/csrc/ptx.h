@@ -82,17 +82,23 @@ struct Range {
   }
 };
 
+// In which a block's threads take their turns between two barriers.
+enum class ThreadOrder { kForward, kBackward, kShuffled };
+
 struct Launch {
   std::array<unsigned, 3> grid;
   std::array<unsigned, 3> block;
   unsigned shared_bytes;
   std::vector<uint64_t> arguments;
+  ThreadOrder order = ThreadOrder::kForward;
 };
 
-// The widest accesses to global memory that a launch made, in bytes.
+// A launch's accesses to global memory, in bytes, as if there were no cache. An atomic is both.
 struct Traffic {
   size_t widest_load = 0;
   size_t widest_store = 0;
+  uint64_t loaded = 0;
+  uint64_t stored = 0;
 };
 
 class Memory;
@@ -106,6 +112,7 @@ struct Thread {
   uint64_t* frame;
   Memory* memory;
   size_t next = 0;
+  size_t number = 0;  // Within its block, from 1.
   State state = State::kRunning;
   bool carry = false;
 };

@@ -1,6 +1,7 @@
 // Runs a grid one thread at a time, and checks every access to memory.
 #include <algorithm>
 #include <memory>
+#include <random>
 #include <sstream>
 #include <utility>
 
@@ -15,10 +16,12 @@ class Memory {
       : module_(module),
         kernel_(kernel),
         shared_(shared_bytes),
+        touches_(shared_bytes),
         allocations_(std::move(allocations)) {}
 
   // All ones is a NaN in each floating type, so a read before the first write shows.
   void poison_shared() { std::fill(shared_.begin(), shared_.end(), 0xff); }
+  void pass_barrier() { ++interval_; }
   uint64_t shared_address() const { return reinterpret_cast<uint64_t>(shared_.data()); }
   Traffic traffic() const { return traffic_; }
 
@@ -28,10 +31,34 @@ class Memory {
     if (!permits(thread, space, address, bytes, access)) {
       fail(kIllegalAddress, "out-of-bounds or foreign", address, bytes);
     }
+    if (Range{shared_address(), shared_.size()}.holds(address, bytes)) {
+      note_shared(thread, address, bytes, access);
+    }
     return reinterpret_cast<void*>(address);
   }
 
  private:
+  // What has happened to one byte of shared memory since the last barrier.
+  struct Touches {
+    uint64_t interval = 0;
+    size_t only_thread = 0;  // Zero once a second thread has come.
+    unsigned kinds = 0;
+  };
+
+  // Two threads may meet only if both load, or both use atomics. That holds in any order.
+  void note_shared(const Thread& thread, uint64_t address, size_t bytes, Access access) {
+    const unsigned kind = 1u << static_cast<int>(access);
+    for (size_t i = 0; i < bytes; ++i) {
+      Touches& seen = touches_[address - shared_address() + i];
+      if (seen.interval != interval_) seen = {interval_, thread.number, 0};
+      if (seen.only_thread != thread.number) seen.only_thread = 0;
+      seen.kinds |= kind;
+      if (!seen.only_thread && (seen.kinds != kind || access == Access::kStore)) {
+        fail(kIllegalAddress, "missing barrier: racing shared", address - shared_address(), bytes);
+      }
+    }
+  }
+
   bool permits(const Thread& thread, Space space, uint64_t address, size_t bytes, Access access) {
     const auto may_be = [&](Space candidate) {
       return space == candidate || space == Space::kGeneric;
@@ -39,6 +66,8 @@ class Memory {
     if (may_be(Space::kGlobal) && is_allocated(address, bytes)) {
       size_t& widest = access == Access::kLoad ? traffic_.widest_load : traffic_.widest_store;
       widest = std::max(widest, bytes);
+      if (access != Access::kStore) traffic_.loaded += bytes;
+      if (access != Access::kLoad) traffic_.stored += bytes;
       return true;
     }
     const Range shared{shared_address(), shared_.size()};
@@ -74,6 +103,8 @@ class Memory {
   const Module& module_;
   const Function& kernel_;
   std::vector<uint8_t> shared_;
+  std::vector<Touches> touches_;
+  uint64_t interval_ = 0;
   std::vector<Range> allocations_;
   Traffic traffic_;
 };
@@ -133,17 +164,29 @@ Traffic execute(const Module& module, const Function& kernel, const Launch& laun
     }
   }
 
+  std::vector<Triple> threads;
+  for_each_index(launch.block, [&](const Triple& index) { threads.push_back(index); });
+  if (launch.order == ThreadOrder::kBackward) std::ranges::reverse(threads);
+  std::minstd_rand random;
+  const auto reorder = [&](auto& items) {
+    if (launch.order == ThreadOrder::kShuffled) std::ranges::shuffle(items, random);
+  };
+
   std::vector<Thread> waiting;
   for_each_index(launch.grid, [&](const Triple& block_index) {
     memory.poison_shared();
-    for_each_index(launch.block, [&](const Triple& thread_index) {
-      Thread thread{&frames[waiting.size() * frame_slots], &memory, kernel.entry};
+    memory.pass_barrier();
+    reorder(threads);
+    for (size_t i = 0; i < threads.size(); ++i) {
+      Thread thread{&frames[waiting.size() * frame_slots], &memory, kernel.entry, i + 1};
       std::ranges::copy(block_index, thread.frame + kBlockIndex);
-      std::ranges::copy(thread_index, thread.frame + kThreadIndex);
+      std::ranges::copy(threads[i], thread.frame + kThreadIndex);
       run_until_stopped(module.code.data(), thread);
       if (thread.state == Thread::State::kAtBarrier) waiting.push_back(thread);
-    });
+    }
     while (!waiting.empty()) {
+      memory.pass_barrier();
+      reorder(waiting);
       for (Thread& thread : waiting) run_until_stopped(module.code.data(), thread);
       std::erase_if(waiting, [](const Thread& t) { return t.state == Thread::State::kExited; });
     }

@@ -1,0 +1,49 @@
+"""float32 functions for the CPU's vectors, for which Halide would call the C library per lane."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import halide as hl
+
+from ..frontend.math import abs as magnitude
+from ..frontend.math import constant
+
+_TWO_OVER_PI = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041_FE5163AB  # Times 2**224.
+# 1 / pi in pieces, whose products with a float32 are exact in float64.
+_PIECES = [(_TWO_OVER_PI >> 224 - 28 * k) % 2**28 / 2 ** (28 * k + 1) for k in range(1, 8)]
+_SINE_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7)]
+_TANH_SERIES = [-1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925]
+
+
+def _odd_series(x: Any, coefficients: Sequence[float]) -> Any:
+    """x + x^3 * (c0 + c1 x^2 + ...)"""
+    total = constant(coefficients[-1], x)
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * (x * x) + constant(coefficient, x)
+    return x + x * (x * x * total)
+
+
+def _sine_of_half_turns(x: Any, offset: float) -> Any:
+    """sin(x + offset * pi). Whole turns drop out of each piece, so any x keeps its precision."""
+    products = [hl.f64(x) * hl.f64(piece) for piece in _PIECES]
+    turns = hl.f64(offset)
+    for product in products:
+        turns = turns + (product - 2 * hl.round(product * 0.5))
+    whole = hl.round(turns)
+    value = _odd_series(hl.f32((turns - whole) * hl.f64(math.pi)), _SINE_SERIES)
+    return hl.select(whole == 2 * hl.round(whole * 0.5), value, value * -1)
+
+
+def _tanh(x: Any) -> Any:
+    decay = hl.exp(hl.min(magnitude(x), 20) * -2)
+    far = (1 - decay) / (1 + decay)
+    near = hl.select(x == 0, x, _odd_series(x, _TANH_SERIES))
+    return hl.select(x > 0.4, far, x < -0.4, far * -1, near)
+
+
+FUNCTIONS: dict[str, Callable[[Any], Any]] = {
+    "sin": lambda x: hl.select(x == 0, x, _sine_of_half_turns(x, 0)),
+    "cos": lambda x: _sine_of_half_turns(x, 0.5),
+    "tanh": _tanh,
+}

@@ -1,0 +1,26 @@
+"""The scheduler's decisions, as named questions that a search may answer otherwise."""
+
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple, TypeVar
+
+_Option = TypeVar("_Option", bound=Hashable)
+
+
+class Question(NamedTuple):
+    answer: str
+    costs: dict[str, float]  # Of each option, as estimated.
+
+
+class Choices:
+    """Every option gives the same values. An answer that is not on offer is passed over."""
+
+    def __init__(self, answers: Mapping[str, str] = {}) -> None:
+        self._answers = answers
+        self.asked: dict[str, Question] = {}
+
+    def pick(self, question: str, costs: Mapping[_Option, float]) -> _Option:
+        options = {str(option): option for option in costs}
+        option = options.get(self._answers.get(question, ""), min(costs, key=costs.__getitem__))
+        if len(options) > 1:
+            self.asked[question] = Question(str(option), {str(o): c for o, c in costs.items()})
+        return option

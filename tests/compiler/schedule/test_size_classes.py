@@ -1,0 +1,18 @@
+"""Compiling comes to an end, however the sizes vary."""
+
+from halide_torch._spec.sizes import SizeClasses, belongs
+
+
+def test_sizes_that_keep_changing_share_a_few_kernels():
+    classes, calls = SizeClasses(), [{"N": 8, "T": t, "D": 768} for t in range(1, 3000)]
+    found = [classes.of(sizes) for sizes in calls]
+    assert all(map(belongs, calls, found))
+    assert len(set(found)) <= 10
+    assert found[-1] == (("N", 8, 8), ("T", 1025, 4096), ("D", 768, 768))
+
+
+def test_the_first_large_sizes_stay_exact():
+    classes, first = SizeClasses(), {"H": 600, "W": 800}
+    for sizes in (first, {"H": 200, "W": 200}, {"H": 700, "W": 900}, {"H": 900, "W": 700}):
+        classes.of(sizes)
+    assert classes.of(first) == (("H", 600, 600), ("W", 800, 800))
