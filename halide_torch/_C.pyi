@@ -3,41 +3,62 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
 
-Memory: TypeAlias = tuple[int, Sequence[int], Sequence[int]]
-Failure: TypeAlias = tuple[Cause, str] | None
+from torch import Tensor
+
+View: TypeAlias = tuple[Sequence[int], Sequence[int]]  # Sizes and strides.
 
 class Cause(enum.Enum):
     FAILED = 0
     OUT_OF_MEMORY = 1
-    REJECTED_SIZES = 2
+    NOT_ALLOCATED = 2
+    REJECTED_SIZES = 3
 
-class Kernel:
-    def launch(self, arguments: Sequence[Memory | float], device: int, /) -> Failure: ...
-    def launch_pointwise(
+class Kernel: ...
+
+class Plan:
+    def __init__(
         self,
-        inputs: Sequence[Memory | float],
-        scalars: Sequence[float],
-        outputs: Sequence[Memory],
-        device: int,
+        device: int,  # -1 for the CPU.
+        pointwise: bool,
+        inputs: Sequence[tuple[View, int]],  # With the size of a number that is passed by value.
+        tables: Sequence[tuple[int, View]],  # With their addresses.
+        # As allocated, as the kernel sees it, a tensor of its dtype, and its bytes.
+        outputs: Sequence[tuple[View, View, Tensor, int]],
+        steps: Sequence[tuple[Kernel, Sequence[int]]],  # With the outputs that each writes.
+        fail: Callable[[Cause, str, int], None],
+        owner: object,
         /,
-    ) -> Failure: ...
+    ) -> None: ...
+    def launch(
+        self, tensors: Sequence[Tensor], scalars: Sequence[float], outputs: Sequence[Tensor], /
+    ) -> list[Tensor]: ...
 
-class FastPath:
-    def register_with_torch(self, namespace: str, /) -> None: ...
-    def set_kernel(self, cuda: bool, dtype: int, kernel: Kernel, /) -> None: ...
+class Plans:
+    def __init__(
+        self,
+        kinds: str,
+        limits: Sequence[tuple[int, int]],
+        modes: tuple[Callable[[], object], ...],
+        context: Callable[[], object] | None,
+        most: int,
+        /,
+    ) -> None: ...
+    def remember(
+        self,
+        tensors: Sequence[Tensor],
+        scalars: Sequence[float],
+        plan: Plan | Callable[[Sequence[Tensor], Sequence[float]], list[Tensor]],
+        sizes: Sequence[tuple[int, int]],
+        /,
+    ) -> None: ...
+    def run(
+        self, tensors: Sequence[Tensor], scalars: Sequence[Any], unseen: bool, /
+    ) -> list[Tensor] | None: ...
+    def shortcut(self, record: Callable[..., Any], /) -> Callable[..., Any]: ...
+    def clear(self) -> None: ...
+    def __len__(self) -> int: ...
 
-def claim_fast_path(
-    name: str,
-    overload: str,
-    kinds: str,
-    outputs: int,
-    internals: ModuleType,
-    fallback: Callable[..., Sequence[Any]],
-    /,
-) -> FastPath | None: ...
-def make_shortcut(
-    kinds: str, internals: ModuleType, twin: Callable[..., Any], record: Callable[..., Any], /
-) -> Callable[..., Any]: ...
+def bind_to_torch(internals: ModuleType, /) -> None: ...
 def builtin_library() -> int: ...
 def read_manifest(library: int, /) -> str: ...
 def load_kernels(library: int, /) -> list[Kernel]: ...

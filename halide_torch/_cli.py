@@ -13,7 +13,7 @@ from . import add
 from ._compiler.build.cache import user_cache_folder
 from ._compiler.build.toolchain import find_compiler
 from ._compiler.errors import BuildError, require_halide
-from ._runtime.kernels import cpu_variant
+from ._runtime.execute.kernels import cpu_variant
 from ._spec.operators import FORMAT_VERSION
 from ._version import VERSION
 

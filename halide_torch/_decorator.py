@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from ._compiler.errors import require_halide
@@ -20,6 +20,10 @@ def operator(
     dtypes: Iterable[object] | None = None,
     sources: Iterable[str | os.PathLike[str]] = (),
     libraries: Iterable[str] = (),
+    defaults: Mapping[str, float] | None = None,
+    variants: Iterable[Mapping[str, Any]] | None = None,
+    autocast: object = None,
+    memory_format: object = None,
 ) -> Callable[[type], "Operator"]:
     """Turns a Halide generator into a PyTorch operator, compiled on first use.
 
@@ -34,18 +38,31 @@ def operator(
         dtypes: The floating dtypes to offer; all four by default.
         sources: C++ files that define the generator's extern stages.
         libraries: Libraries that those files need.
+        defaults: Defaults for scalars, such as `{"eps": 1e-6}`.
+        variants: Values of GeneratorParams for a wheel to hold, such as `[{"radius": 2}]`.
+        autocast: Under autocast, the dtype to cast the inputs to; or `"lower"` for autocast's own.
+        memory_format: `torch.preserve_format` lets results follow a channels-last input.
     """
     if not isinstance(signature, str):
         raise TypeError('ht.operator takes a signature first: @ht.operator("x[N] -> out[N]")')
     for name, value in (("dtypes", dtypes), ("sources", sources), ("libraries", libraries)):
         if isinstance(value, str | os.PathLike) or not isinstance(value, Iterable | None):
             raise TypeError(f"ht.operator: {name} must be a list, got {value!r}")
+    if isinstance(variants, str | Mapping) or not isinstance(variants, Iterable | None):
+        raise TypeError(f"ht.operator: variants must be a list, got {variants!r}")
+    if not isinstance(defaults, Mapping | None):
+        raise TypeError(f"ht.operator: defaults must be a dict, got {defaults!r}")
     parsed = Signature(signature)
     require_halide()
     from ._compiler.frontend.declaration import declare
+    from ._compiler.frontend.options import Options
+
+    options = Options(defaults or {}, list(variants or ()), autocast, memory_format)
 
     def decorate(generator: type) -> Any:
-        declaration = declare(generator, parsed, backward, schedule, dtypes, sources, libraries)
+        declaration = declare(
+            generator, parsed, backward, schedule, dtypes, sources, libraries, options
+        )
         if "halide_torch._runtime" not in sys.modules:  # While the extension is being built.
             return declaration
         from ._runtime.user_operators import define

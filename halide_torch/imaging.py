@@ -1,6 +1,6 @@
 """Imaging operators: HDRNet's bilateral slice, kernel-prediction filtering and SSIM.
 
-Each takes any size and layout, has a first derivative for every tensor, and computes half types
+Each takes any size and layout, has derivatives for every tensor, and computes half types
 in float32. Under autocast the result is float32 too.
 """
 
@@ -9,6 +9,8 @@ import numbers as _numbers
 import typing as _typing
 
 import torch as _torch
+
+from ._runtime.arithmetic import OPERATORS as _OPERATORS
 
 __all__ = [
     "SSIM",
@@ -49,7 +51,7 @@ def bilateral_slice_apply(
                     "bilateral_slice_apply: expected 'grid' of shape [N, 12, D, GH, GW] with at "
                     f"least one cell, got {list(grid.shape)}: {name} is 0"
                 )
-    out: _torch.Tensor = _torch.ops.halide_torch.bilateral_slice_apply.default(*tensors)
+    out: _torch.Tensor = _OPERATORS["bilateral_slice_apply"].call(*tensors)
     return out
 
 
@@ -72,7 +74,7 @@ def pixel_conv(image: _torch.Tensor, weights: _torch.Tensor) -> _torch.Tensor:
                 "pixel_conv: expected 'weights' of shape [N, K, H, W] with K = k * k for an odd k "
                 f"(1, 9, 25, ...), got {list(weights.shape)}: K is {taps}"
             )
-    out: _torch.Tensor = _torch.ops.halide_torch.pixel_conv.default(*tensors)
+    out: _torch.Tensor = _OPERATORS["pixel_conv"].call(*tensors)
     return out
 
 
@@ -91,7 +93,7 @@ def ssim_map(a: _torch.Tensor, b: _torch.Tensor, *, data_range: float = 1.0) -> 
     """
     tensors = _arguments("ssim_map", a=a, b=b)
     _check_data_range("ssim_map", data_range)
-    out: _torch.Tensor = _torch.ops.halide_torch.ssim_map.default(*tensors, data_range)
+    out: _torch.Tensor = _OPERATORS["ssim_map"].call(*tensors, data_range)
     return out
 
 

@@ -4,6 +4,28 @@ from ._compiler.errors import require_halide as _require_halide
 
 _require_halide()
 
-from ._compiler.frontend.math import abs, amax, constant, exp, log, maximum, minimum, relu, sigmoid  # noqa: E402
+from ._compiler.frontend.math import (  # noqa: E402
+    abs,
+    amax,
+    constant,
+    exp,
+    given,
+    log,
+    maximum,
+    minimum,
+    relu,
+    sigmoid,
+)
 
-__all__ = ["abs", "amax", "constant", "exp", "log", "maximum", "minimum", "relu", "sigmoid"]
+__all__ = [
+    "abs",
+    "amax",
+    "constant",
+    "exp",
+    "given",
+    "log",
+    "maximum",
+    "minimum",
+    "relu",
+    "sigmoid",
+]

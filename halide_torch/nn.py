@@ -5,6 +5,7 @@ import typing as _typing
 import torch as _torch
 
 from ._runtime import arithmetic as _arithmetic
+from ._runtime.dispatch.operands import call_with_operands as _call_with_operands
 from .imaging import SSIM, BilateralSliceApply, PixelConv
 
 __all__ = ["SSIM", "Add", "BilateralSliceApply", "MulAdd", "PixelConv"]
@@ -25,7 +26,8 @@ class _Arithmetic(_torch.nn.Module):
 
     def _with_gradient(self, name: str, *operands: _arithmetic.Operand) -> _torch.Tensor:
         operator = _arithmetic.OPERATORS[f"{name}_{self.gradient}"]
-        return _arithmetic.call_with_operands(operator, operands)
+        result: _torch.Tensor = _call_with_operands(operator, operands)
+        return result
 
 
 class Add(_Arithmetic):

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import halide_torch as ht
 from benchmarks import imaging_references as references
-from halide_torch._runtime import execution
+from halide_torch._runtime.execute import call, execution
 
 
 def conv_inputs(device, width=6):
@@ -29,7 +29,7 @@ def check_conv(inputs):
 
 def test_the_second_call_is_not_validated_again(device, monkeypatch):
     check_conv(conv_inputs(device))
-    monkeypatch.delattr(execution, "describe_results")
+    monkeypatch.delattr(call, "describe_results")
     check_conv(conv_inputs(device))
 
 
@@ -70,4 +70,4 @@ def test_ever_new_shapes_do_not_pile_up():
     executor = ht._runtime.arithmetic.OPERATORS["pixel_conv"].executor
     for width in range(1, 2 * execution._MOST_PLANS):
         ht.imaging.pixel_conv(*conv_inputs("cpu", width))
-    assert 0 < len(executor._plans) <= execution._MOST_PLANS
+    assert 0 < len(executor.plans(())) <= execution._MOST_PLANS

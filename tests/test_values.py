@@ -144,7 +144,7 @@ def test_each_cpu_variant(variant):
         pytest.skip(f"this CPU cannot run {variant}")
     script = """
         import torch, halide_torch as ht
-        from halide_torch._runtime.kernels import cpu_variant
+        from halide_torch._runtime.execute.kernels import cpu_variant
         every_half = torch.arange(-2**15, 2**15, dtype=torch.int16)
         for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
             half = dtype.itemsize == 2

@@ -1,15 +1,16 @@
 """`ht.check`: tests an operator the ways that custom operators usually fail."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._spec.signature import evaluate
+from .dispatch.operands import as_tensors
+from .execute.validation import describe_results
 from .operator import Operator
-from .validation import describe_results
 
 _ODD_SIZES = ((1,), (3, 7, 5, 2), (17, 1, 33, 3))
 _GRADCHECK_SIZES = ((5, 6, 4, 7), (8,), (17,))
@@ -20,7 +21,9 @@ class _Skip(Exception):
     pass
 
 
-def check(op: Operator, *args: Any, reference: Callable[..., Any] | None = None) -> None:
+def check(
+    op: Operator, *args: Any, reference: Callable[..., Any] | None = None, **named: Any
+) -> None:
     """Tests `op(*args)`, prints a table of the results, and raises AssertionError on a failure.
 
     It runs opcheck and gradcheck, and tries odd sizes and memory layouts. With a `reference`
@@ -28,7 +31,7 @@ def check(op: Operator, *args: Any, reference: Callable[..., Any] | None = None)
     """
     if not isinstance(op, Operator):
         raise TypeError(f"check: expected an operator from @ht.operator, got {op!r}")
-    checker = _Checker(op, args, reference)
+    checker = _Checker(op, args, named, reference)
     rows = {
         "opcheck": checker.opcheck,
         "gradcheck": checker.gradcheck,
@@ -73,20 +76,35 @@ def _assert_close(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
 
 class _Checker:
     def __init__(
-        self, op: Operator, args: Sequence[Any], expected: Callable[..., Any] | None
+        self,
+        op: Operator,
+        args: Sequence[Any],
+        named: Mapping[str, Any],
+        expected: Callable[..., Any] | None,
     ) -> None:
-        self.op, self.expected = op, expected
-        self.spec = op._registration.spec
-        tensors, self.scalars = op._registration.split(op._bind(args, {}))
-        self.tensors = [tensor.detach() for tensor in tensors]
-        self.sizes = describe_results(self.spec, self.tensors).sizes
+        self.operator = op
+        self.member, values = op._bind(args, named)
+        self.spec, self.op = self.member.spec, self.member.call
+        operands, self.scalars = self.member.split(values)
+        self.tensors = [tensor.detach() for tensor in as_tensors(self.member, operands)[0]]
+        self.sizes = describe_results(self.spec, self.tensors, self.scalars).sizes
+
+        def as_it_was_called(*arguments: Any) -> Any:
+            assert expected
+            now = dict(
+                zip((argument.name for argument in self.spec.inputs), arguments, strict=True)
+            )
+            by_position = (now.get(name) for name in op._names[: len(args)])
+            return expected(*by_position, **{key: now.get(key, v) for key, v in named.items()})
+
+        self.expected = expected and as_it_was_called
         self.differentiable = self.spec.gradient != "none" and all(
             any(argument.floating for argument in side)
             for side in (self.spec.tensors, self.spec.outputs)
         )
 
     def opcheck(self) -> None:
-        torch.library.opcheck(self.op.op, self._arguments(self._leaves(self.tensors)))
+        torch.library.opcheck(self.member.op, self._arguments(self._leaves(self.tensors)))
 
     def gradcheck(self) -> None:
         if reason := self._why_no_gradcheck():
@@ -105,7 +123,9 @@ class _Checker:
                     self._results(self.op, tensors), self._results(self.expected, tensors)
                 )
             checks.append("the reference")
-        if not self.expected and (plain := self.op._plain_values(calls, self.scalars)):
+        if not self.expected and (
+            plain := self.operator._plain_values(self.member, calls, self.scalars)
+        ):
             for tensors, values in zip(calls, plain, strict=True):
                 _assert_close(_as_tuple(self.op(*self._arguments(tensors))), values)
             checks.append("the unscheduled formula")
@@ -161,7 +181,7 @@ class _Checker:
         torch.autograd.gradcheck(self.op, self._arguments(leaves), fast_mode=fast, nondet_tol=1e-9)
 
     def _arguments(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-        return tuple(self.op._registration.join(tensors, self.scalars))
+        return tuple(self.member.join(tensors, self.scalars))
 
     def _leaves(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [
@@ -194,6 +214,7 @@ class _Checker:
                     if self.spec.pointwise
                     else [evaluate(d, sizes) for d in argument.dims or ()]
                 )
+                shape = [*choice[: 2 * argument.batched], *shape]
                 if not given.numel() or torch.Size(shape).numel() > _MOST_ELEMENTS:
                     break
                 picks = torch.randint(given.numel(), shape, generator=random).to(given.device)
@@ -207,5 +228,5 @@ class _Checker:
                 # A clear refusal of a size is no fault, unless the reference takes that size.
                 with contextlib.suppress(RuntimeError, IndexError, ValueError):
                     (self.expected or self.op)(*self._arguments(tensors))
-                    describe_results(self.spec, tensors)
+                    describe_results(self.spec, tensors, self.scalars)
                     yield tensors

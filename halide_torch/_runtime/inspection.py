@@ -6,27 +6,34 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .dispatch.operands import as_tensors
 from .operator import Operator
 
 
-def _split(caller: str, op: Operator, args: tuple[Any, ...]) -> Any:
+def _bound(caller: str, op: Operator, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
     if not isinstance(op, Operator):
         raise TypeError(f"{caller}: expected an operator from @ht.operator, got {op!r}")
-    return op._registration.split(op._bind(args, {}))
+    member, values = op._bind(args, named)
+    operands, scalars = member.split(values)
+    return member, member.join(as_tensors(member, operands)[0], scalars)
 
 
-def explain(op: Operator, *args: Any) -> str:
+def explain(op: Operator, *args: Any, **named: Any) -> str:
     """Describes each pass of `op(*args)`: its stages, where each is computed, and their memory.
 
     The backward pass is that for the tensors that require grad; or for all, if none does. Nothing
     is compiled or run.
     """
-    tensors, _ = _split("explain", op, args)
-    return op._explain(tensors)
+    bound = _bound("explain", op, args, named)
+    return op._explain(*bound)
 
 
 def tune(
-    op: Operator, *args: Any, seconds: float = 60, save: str | os.PathLike[str] | None = None
+    op: Operator,
+    *args: Any,
+    seconds: float = 60,
+    save: str | os.PathLike[str] | None = None,
+    **named: Any,
 ) -> None:
     """Searches for faster schedules of `op(*args)`, forward and backward; `op` then uses the best.
 
@@ -39,9 +46,9 @@ def tune(
         seconds: The time limit. The default schedule is compiled even if that takes longer.
         save: A file to write the choice to as well, for `@ht.operator(schedule=Path(...))`.
     """
-    tensors, scalars = _split("tune", op, args)
+    member, arguments = _bound("tune", op, args, named)
     if not isinstance(seconds, numbers.Real) or not 0 < seconds < math.inf:
         raise ValueError(f"tune: expected 'seconds' to be a positive number, got {seconds!r}")
     if save is not None and not (folder := Path(save).absolute().parent).is_dir():
         raise FileNotFoundError(f"tune: cannot save to {save}, since {folder} is no folder")
-    op._tune(tensors, scalars, seconds, None if save is None else Path(save))
+    op._tune(member, arguments, seconds, None if save is None else Path(save))

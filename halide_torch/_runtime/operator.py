@@ -2,15 +2,25 @@
 
 import inspect
 import numbers
-from collections.abc import Sequence
-from typing import Any
+import threading
+import types
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeAlias
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from .._spec.operators import Argument
-from .function import function_base
-from .registration import Registration
-from .torch_internals import Op
+from .._spec.operators import Argument, Constant, OperatorSpec
+from .._spec.variants import checked_parameters
+from . import torch_internals as internals
+from .dispatch.definition import define_front
+from .dispatch.function import function_base
+from .dispatch.operands import as_tensors, call_with_operands
+from .dispatch.registration import Registration
+
+# Registers the member of a family that has these GeneratorParams, and lacks these inputs.
+Register: TypeAlias = Callable[[Mapping[str, Constant], Sequence[str]], Registration]
 
 _ACCEPTED_TYPES: dict[str, tuple[type, ...]] = {
     "Tensor": (torch.Tensor,),
@@ -18,31 +28,60 @@ _ACCEPTED_TYPES: dict[str, tuple[type, ...]] = {
     "int": (int, torch.SymInt, numbers.Integral),
     "bool": (bool, torch.SymBool),
 }
-_NO_FORMULA = "was built in advance, and its formula is not at hand"
+_NO_FORMULA = "was built in advance, and its generator is not at hand"
+_registering = threading.RLock()
 
 
 class Operator:
-    """Takes the generator's inputs, by position or by name.
+    """Takes the generator's inputs, by position or by name, and its GeneratorParams by name.
 
     Attributes:
         op: The `torch.ops` overload.
         function: The `torch.autograd.Function`.
     """
 
-    def __init__(self, registration: Registration, module: str, name: str, doc: str | None) -> None:
-        self._registration = registration
-        self._inputs = [(a.name, a.python_type) for a in registration.spec.inputs]
-        self.op: Op = registration.op
-        self.__name__, self.__qualname__ = registration.spec.name, name
+    def __init__(
+        self, spec: OperatorSpec, register: Register, module: str, name: str, doc: str | None
+    ) -> None:
+        """`spec` has every input, and the default GeneratorParams."""
+        self._spec, self._names = spec, [argument.name for argument in spec.inputs]
+        self._defaults: dict[str, Any] = {
+            a.name: a.default for a in spec.inputs if a.default is not None
+        }
+        self._defaults |= {a.name: None for a in spec.defaulted if a.optional}
+        self._parameters = [name for name, _ in spec.parameters]
+        self._takes_out = spec.pointwise and "out" not in (*self._names, *self._parameters)
+        self._members, self._find = _family(spec, register)
+        self._registration = self._member({}, ())
+        self.op: internals.Op = self._registration.op
+        if any(argument.optional for argument in spec.inputs):
+            self.op = define_front(self._registration.namespace, spec, self._through_ops)
+        self._shortcuts = self._shortcuts_by_count()
+        self.__name__, self.__qualname__ = spec.name, name
         self.__module__, self.__doc__ = module, doc
-        self.__signature__ = inspect.Signature(list(map(_parameter, registration.spec.inputs)))
+        self.__signature__ = _signature(spec, self._takes_out)
         base = function_base(self._resolve)
         self.function: type[torch.autograd.Function] = type(
-            f"{registration.node.__name__}Function", (base,), {"__module__": module}
+            f"{self._registration.node.__name__}Function", (base,), {"__module__": module}
         )
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        return self._registration.call(*self._bind(arguments, named))
+        if not (named or is_dynamo_compiling()) and (known := self._shortcuts.get(len(arguments))):
+            result = known[0](*arguments, *known[1])
+            if result is not None:
+                return result
+        out = named.pop("out", None) if self._takes_out else None
+        member, values = self._bind(arguments, named)
+        if out is None and (
+            not member.spec.pointwise
+            or all(isinstance(t, torch.Tensor) for t in member.split(values)[0])
+        ):
+            return member.call(*values)
+        return call_with_operands(member, values, out)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        """So that help() takes it for a function."""
+        return self
 
     def __repr__(self) -> str:
         return f"<halide_torch operator {self.__name__}{self.__signature__}>"
@@ -51,43 +90,132 @@ class Operator:
         """By name, as a function is pickled."""
         return self.__qualname__
 
-    def _plain_values(
-        self, calls: Sequence[Sequence[torch.Tensor]], scalars: Sequence[float]
-    ) -> list[list[torch.Tensor]] | None:
-        """Each call's outputs with no schedule at all, if the formula is at hand."""
-        return None
+    def _shortcuts_by_count(self) -> dict[int, tuple[Callable[..., Any], list[Any]]]:
+        """For so many positional arguments: where to take them, and the defaults that follow."""
+        inputs, shortcuts = self._spec.inputs, {}
+        for count in range(len(inputs) - len(self._spec.defaulted), len(inputs) + 1):
+            member = self._member({}, [a.name for a in inputs[count:] if a.optional])
+            shortcuts[count] = (
+                member.shortcut,
+                [a.default for a in inputs[count:] if not a.optional],
+            )
+        return shortcuts
 
-    def _explain(self, tensors: Sequence[torch.Tensor]) -> str:
-        raise TypeError(f"explain: {self.__name__} {_NO_FORMULA}")
+    def _member(self, parameters: Mapping[str, Any], absent: Sequence[str]) -> Registration:
+        given = tuple((name, internals.fixed_when_compiled(v)) for name, v in parameters.items())
+        member: Registration = getattr(self._members, self._find(given, tuple(absent)))
+        return member
 
-    def _tune(
-        self, tensors: Sequence[torch.Tensor], scalars: Sequence[float], seconds: float, save: Any
-    ) -> None:
-        raise TypeError(f"tune: {self.__name__} {_NO_FORMULA}")
-
-    def _resolve(self, *arguments: Any) -> tuple[Registration, Sequence[Any]]:
-        return self._registration, self._bind(arguments, {})
-
-    def _bind(self, arguments: Sequence[Any], named: dict[str, Any]) -> list[Any]:
-        names = [name for name, _ in self._inputs]
-        rest = names[len(arguments) :]
-        if len(arguments) > len(names) or sorted(named) != sorted(rest):
+    def _bind(
+        self, arguments: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[Registration, list[Any]]:
+        """The member of the family to call, and its arguments."""
+        names, rest = self._names, self._names[len(arguments) :]
+        parameters = {key: value for key, value in named.items() if key in self._parameters}
+        for key in named:
+            if key not in names and key not in parameters:
+                known = ", ".join([*names, *self._parameters])
+                raise TypeError(f"{self.__name__}: expected a keyword among ({known}), got '{key}'")
+        missing = [name for name in rest if name not in named and name not in self._defaults]
+        if (
+            len(arguments) > len(names)
+            or missing
+            or any(n in named for n in names[: len(arguments)])
+        ):
             raise TypeError(
                 f"{self.__name__}: expected the arguments ({', '.join(names)}), got "
                 f"{len(arguments)} by position and {sorted(named)} by name"
             )
-        values = [*arguments, *(named[name] for name in rest)]
-        for (name, kind), value in zip(self._inputs, values, strict=True):
-            if not isinstance(value, _ACCEPTED_TYPES[kind]):
+        given = [
+            *arguments,
+            *(named[name] if name in named else self._defaults[name] for name in rest),
+        ]
+        values, absent = [], []
+        for argument, value in zip(self._spec.inputs, given, strict=True):
+            kind = argument.python_type
+            if value is None and argument.optional:
+                absent.append(argument.name)
+                continue
+            operand = kind == "Tensor" and self._spec.pointwise
+            if not operand and not isinstance(value, _ACCEPTED_TYPES[kind]):
                 raise TypeError(
-                    f"{self.__name__}: expected '{name}' to be {'an' if kind == 'int' else 'a'} "
-                    f"{kind}, got {type(value).__name__}"
+                    f"{self.__name__}: expected '{argument.name}' to be "
+                    f"{'an' if kind == 'int' else 'a'} {kind}, got {type(value).__name__}"
                 )
-        return values
+            values.append(value)
+        member = self._member(parameters, absent) if parameters or absent else self._registration
+        return member, values
+
+    def _through_ops(self, *arguments: Any) -> Any:
+        member, values = self._bind(arguments, {})
+        return member.op(*values)
+
+    def _resolve(self, *arguments: Any) -> tuple[Registration, Sequence[Any]]:
+        member, values = self._bind(arguments, {})
+        if member.spec.pointwise:
+            operands, scalars = member.split(values)
+            tensors, dtype = as_tensors(member, operands)
+            values = list(
+                member.join(tensors if dtype is None else [t.to(dtype) for t in tensors], scalars)
+            )
+        return member, values
+
+    # An operator that has its generator at hand can do these.
+
+    def _plain_values(
+        self,
+        member: Registration,
+        calls: Sequence[Sequence[torch.Tensor]],
+        scalars: Sequence[float],
+    ) -> list[list[torch.Tensor]] | None:
+        """Each call's outputs with no schedule at all."""
+        return None
+
+    def _explain(self, member: Registration, arguments: Sequence[Any]) -> str:
+        raise TypeError(f"explain: {self.__name__} {_NO_FORMULA}")
+
+    def _tune(
+        self, member: Registration, arguments: Sequence[Any], seconds: float, save: Path | None
+    ) -> None:
+        raise TypeError(f"tune: {self.__name__} {_NO_FORMULA}")
 
 
-def _parameter(argument: Argument) -> inspect.Parameter:
-    annotation = _ACCEPTED_TYPES[argument.python_type][0]
-    return inspect.Parameter(
-        argument.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=annotation
+def _family(spec: OperatorSpec, register: Register) -> tuple[Any, Callable[..., str]]:
+    """Its members as attributes, and a function that names one. Dynamo can follow both."""
+    members, names = types.SimpleNamespace(), dict[Any, str]()
+
+    @internals.constant_when_compiled
+    def find(given: tuple[tuple[str, Any], ...], absent: tuple[str, ...]) -> str:
+        values = checked_parameters(spec, dict(given))
+        with _registering:
+            if (key := (tuple(values.values()), absent)) not in names:
+                setattr(members, name := f"member{len(names)}", register(values, absent))
+                names[key] = name
+        return names[key]
+
+    return members, find
+
+
+def _signature(spec: OperatorSpec, takes_out: bool) -> inspect.Signature:
+    def positional(argument: Argument) -> inspect.Parameter:
+        kind = _ACCEPTED_TYPES[argument.python_type][0]
+        return inspect.Parameter(
+            argument.name,
+            inspect.Parameter.POSITIONAL_OR_KEYWORD,
+            annotation=kind | None if argument.optional else kind,
+            default=argument.default if argument in spec.defaulted else inspect.Parameter.empty,
+        )
+
+    keywords: list[tuple[str, Any, Any]] = [(name, v, type(v)) for name, v in spec.parameters]
+    keywords += [("out", None, inspect.Parameter.empty)] * takes_out
+    return inspect.Signature(
+        [
+            *map(positional, spec.inputs),
+            *(
+                inspect.Parameter(
+                    name, inspect.Parameter.KEYWORD_ONLY, default=value, annotation=kind
+                )
+                for name, value, kind in keywords
+            ),
+        ]
     )

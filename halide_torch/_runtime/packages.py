@@ -3,73 +3,18 @@
 Every such wheel calls `load_package` by this name, so it must keep its place and its arguments.
 """
 
-import ctypes
-import json
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from .._spec.operators import FORMAT_VERSION, KernelId
-from .._spec.sizes import belongs
+from .._spec.operators import FORMAT_VERSION, Constant
 from .._version import VERSION
-from .kernels import Kernel, LoadedLibrary, open_library
+from .dispatch.registration import Registration
+from .execute.kernels import open_library
+from .execute.packaged import PackagedKernels
 from .operator import Operator
-from .registration import Registration
 
 _loaded: dict[str, dict[str, Operator]] = {}
-
-
-class _PackageKernels:
-    """Opens a library with extern stages only when it is called, since it is tied to one torch."""
-
-    fuses_gradients = False
-
-    def __init__(self, folder: Path) -> None:
-        self.portable = open_library(next(folder.glob("kernels.*")))
-        self._folder = folder
-        index = folder / "extern.json"
-        self._extern = {
-            KernelId(operator, tuple(path), dtype, target): record
-            for record in (json.loads(index.read_text()) if index.is_file() else [])
-            for operator, path, dtype, target in record["kernels"]
-        }
-        index = folder / "tuned.json"
-        self._tuned = [
-            (record["size_class"], open_library(folder / record["file"]))
-            for record in (json.loads(index.read_text()) if index.is_file() else [])
-        ]
-
-    def _tuned_for(self, wanted: KernelId, sizes: Mapping[str, int]) -> LoadedLibrary | None:
-        libraries = (library for size_class, library in self._tuned if belongs(sizes, size_class))
-        return next((library for library in libraries if wanted in library.kernels), None)
-
-    def has(self, wanted: KernelId, sizes: Mapping[str, int]) -> bool:
-        return self._tuned_for(wanted, sizes) is not None
-
-    def find(self, wanted: KernelId, sizes: Mapping[str, int]) -> Kernel:
-        if tuned := self._tuned_for(wanted, sizes):
-            return tuned.find(wanted, sizes)
-        library = self.portable
-        if record := self._extern.get(wanted):
-            self._check_torch(wanted.operator, record)
-            # Torch opens some of these only on demand, and the loader does not know its folders.
-            for needed in record["needs"]:
-                ctypes.CDLL(str(Path(torch.__file__).parent.parent / needed))
-            library = open_library(self._folder / record["file"])
-        return library.find(wanted, sizes)
-
-    def _check_torch(self, operator: str, record: Mapping[str, Any]) -> None:
-        built, running = record["torch"], str(torch.__version__).partition("+")[0]
-        if record["cuda"]:
-            built += f" with CUDA {record['cuda']}"
-            running += f" with CUDA {torch.version.cuda}"
-        if built != running:
-            raise RuntimeError(
-                f"{operator}: its extern stages were built for torch {built}, but this is torch "
-                f"{running}; build {self._folder.name} again with `halide-torch build`"
-            )
 
 
 def load_package(name: str, file: str, format_version: int, built_with: str) -> dict[str, Operator]:
@@ -79,10 +24,35 @@ def load_package(name: str, file: str, format_version: int, built_with: str) -> 
             f"halide-torch {VERSION} reads up to version {FORMAT_VERSION}; upgrade halide-torch"
         )
     if name not in _loaded:
-        kernels = _PackageKernels(Path(file).parent)
-        namespace = name.replace(".", "_")
+        folder = Path(file).parent
+        library = open_library(next(folder.glob("kernels.*")))
+        families: dict[str, list[Registration]] = {}
+        for spec in library.manifest.operators:  # Each family starts with its whole member.
+            member = Registration(
+                name.replace(".", "_"), spec, PackagedKernels(spec, library, folder)
+            )
+            families.setdefault(spec.family or spec.key, []).append(member)
         _loaded[name] = {
-            spec.key: Operator(Registration(namespace, spec, kernels), name, spec.key, None)
-            for spec in kernels.portable.manifest.operators
+            key: Operator(
+                members[0].spec,
+                functools.partial(_held, members),
+                name,
+                key,
+                library.manifest.docs.get(members[0].spec.key),
+            )
+            for key, members in families.items()
         }
     return _loaded[name]
+
+
+def _held(
+    members: Sequence[Registration], parameters: Mapping[str, Constant], absent: Sequence[str]
+) -> Registration:
+    for member in members:
+        if (dict(member.spec.parameters), member.spec.absent) == (parameters, tuple(absent)):
+            return member
+    held = [dict(member.spec.parameters) for member in members if not member.spec.absent]
+    raise NotImplementedError(
+        f"{members[0].spec.name}: its wheel holds {held}, but not {dict(parameters)}; add that to "
+        "variants= and build the wheel again"
+    )

@@ -1,7 +1,7 @@
 """Every use of torch's private names. `make matrix` runs them against each supported release."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,11 +14,13 @@ from .import_hooks import when_imported
 __all__ = ["enable_single_level_autograd_function"]
 
 Op: TypeAlias = "torch._ops.OpOverload[..., Any]"
+_Function = TypeVar("_Function")
 SingleLevelFunction = _SingleLevelFunction
 
 _C: Any = torch._C
 below_autograd = _C._AutoDispatchBelowAutograd
-without_torch_function = _C.DisableTorchFunction
+has_storage = _C._has_storage
+autocast_enabled = _C._is_any_autocast_enabled
 transforms_active = _C._are_functorch_transforms_active
 forward_grad_enabled = _C._is_fwd_grad_enabled
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
@@ -57,9 +59,28 @@ def unpack_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
     return primal, tangent
 
 
-def entry_point(op: Op) -> Callable[..., Any]:
-    """Calls the op without a Python frame."""
-    return op._op
+def constant_when_compiled(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def varies_when_compiled(number: Any) -> bool:
+    """Whether Dynamo has made it symbolic. An exported program keeps its numbers."""
+    if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # Slow to import.
+
+    return not has_static_value(number)
+
+
+def fixed_when_compiled(value: Any) -> Any:
+    """Each new value then compiles again."""
+    if not (torch.compiler.is_compiling() and isinstance(value, int | float | torch.SymInt)):
+        return value
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(value)
 
 
 def redispatch_below_autograd(op: Op, keyset: Any, arguments: Sequence[Any]) -> Any:

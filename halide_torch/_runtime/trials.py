@@ -19,21 +19,41 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._spec.operators import OperatorSpec
-from .kernels import open_library
-from .launch import launch
-from .validation import describe_results, empty_outputs
+from .._spec.operators import Layout, OperatorSpec
+from .execute.call import Call
+from .execute.kernels import open_library
+from .execute.launch import Launch, Step
+from .execute.validation import dtype_of
 
 _SAMPLE_SECONDS, _RACE_SECONDS, _FEWEST_ROUNDS = 0.002, 0.2, 5
 _PLAINLY_SLOWER = 1.3
 
 
-class Call(NamedTuple):
+class Trial(NamedTuple):
     spec: OperatorSpec  # Of its own pass.
     dtype: torch.dtype
     device: torch.device
     tensors: Sequence[Tensor]  # On the CPU.
     scalars: Sequence[float]
+    outputs: Sequence[Tensor]  # On the meta device.
+    layout: Layout
+
+    @staticmethod
+    def of(call: Call, layout: Layout) -> "Trial":
+        """With random upstream gradients."""
+        draw, tensors = torch.Generator().manual_seed(0), []
+        for tensor, argument in zip(call.tensors, call.spec.tensors, strict=True):
+            tensors.append(tensor.to("cpu", dtype_of(argument, call.dtype), copy=True))
+            if argument.name.startswith("grad1_"):
+                tensors[-1].normal_(generator=draw)
+        form = torch.preserve_format if layout or call.spec.pointwise else torch.contiguous_format
+        outputs = [
+            torch.empty_like(output, dtype=dtype_of(argument, call.dtype), memory_format=form)
+            for output, argument in zip(call.finals(), call.spec.outputs, strict=True)
+        ]
+        return Trial(
+            call.spec, call.dtype, call.results.device, tensors, call.scalars, outputs, layout
+        )
 
 
 class Timing(NamedTuple):
@@ -42,7 +62,7 @@ class Timing(NamedTuple):
 
 
 class Trials(contextlib.AbstractContextManager["Trials"]):
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[Trial]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="halide-torch-")
         self._file = Path(self._folder.name, "calls.pt")
         torch.save((torch.get_num_threads(), list(calls)), self._file)
@@ -99,12 +119,15 @@ def serve() -> None:
         replies.flush()
 
 
-def _run(call: Call, library: Path, times: int = 1) -> tuple[float, list[Tensor]]:
+def _run(call: Trial, library: Path, times: int = 1) -> tuple[float, list[Tensor]]:
     (kernel,) = open_library(library).kernels.values()
-    results, start = describe_results(call.spec, call.tensors), time.perf_counter()
+    steps = [Step(kernel._replace(layout=call.layout), range(len(call.outputs)))]
+    launch = Launch(
+        call.spec, steps, call.dtype, call.device, call.tensors, call.outputs, lambda _, t: t
+    )
+    start = time.perf_counter()
     for _ in range(times):
-        outputs = empty_outputs(call.spec, call.tensors, results, call.dtype)
-        launch(call.spec, kernel, call.dtype, call.tensors, call.scalars, outputs)
+        outputs = launch.native.launch(launch.prepared, call.scalars, ())
     if call.device.type == "cuda":
         torch.cuda.synchronize(call.device)
     return (time.perf_counter() - start) / times, outputs
@@ -121,7 +144,7 @@ def _agree(expected: Tensor, actual: Tensor) -> bool:
     return torch.allclose(actual, expected, slack, slack * typical, equal_nan=True)
 
 
-def _race(call: Call, holder: Path, challenger: Path) -> Timing | str:
+def _race(call: Trial, holder: Path, challenger: Path) -> Timing | str:
     """They take turns, so that drift on the machine hits both alike."""
     results = (_run(call, library)[1] for library in (holder, challenger))
     if not all(map(_agree, *results)):

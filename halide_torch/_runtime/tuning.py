@@ -12,8 +12,8 @@ from .._compiler.build.isolation import available_cores
 from .._compiler.build.kernels import KernelRequest
 from .._compiler.errors import Refusal
 from .._compiler.schedule.search import Answers, Search
-from .._spec.operators import DerivativePath
-from .trials import Call, Timing, Trials
+from .._spec.operators import DerivativePath, order_of
+from .trials import Timing, Trial, Trials
 
 _FASTER = 0.97  # A smaller gain may be noise.
 _TO_CONFIRM = 1.0  # Seconds.
@@ -38,7 +38,7 @@ class Tuner:
     def _left(self) -> float:
         return self._seconds - (time.monotonic() - self._start)
 
-    def tune(self, calls: Sequence[tuple[KernelRequest, Call]]) -> dict[DerivativePath, Answers]:
+    def tune(self, calls: Sequence[tuple[KernelRequest, Trial]]) -> dict[DerivativePath, Answers]:
         layout = "{desc} {bar} {n:.0f}/{total:.0f} s{postfix}"
         with (
             Trials([call for _, call in calls]) as self._trials,
@@ -63,7 +63,7 @@ class Tuner:
         try:
             library, questions = first_use.build_candidate(replace(request, answers={}))
         except Refusal:
-            if not request.kernel.path:
+            if not order_of(request.kernel.path):
                 raise
             return None
         return _Pass(number, request, Search(questions), library, library)
@@ -94,7 +94,7 @@ class Tuner:
 
     def _show(self, finished: bool = False) -> None:
         gains = (
-            f"{'backward' if p.request.kernel.path else 'forward'} {p.gain:.2f}x"
+            f"{'backward' if order_of(p.request.kernel.path) else 'forward'} {p.gain:.2f}x"
             for p in self._passes
         )
         self._bar.n = min(self._seconds - self._left(), self._seconds)

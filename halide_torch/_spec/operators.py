@@ -3,22 +3,25 @@
 import base64
 import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 # Covers this module's JSON, csrc/library.h and the order of a kernel's parameters. Version 2 adds
-# tables, and a library without any is still written as version 1, which every release reads.
-FORMAT_VERSION = 2
+# tables, and version 3 the fields that have defaults. A library is written as the lowest version
+# that can hold it. A run time passes over keys that it does not know, such as "programs".
+FORMAT_VERSION = 3
 
 HALF_DTYPES = ("float16", "bfloat16")
 FLOATING_DTYPES = (*HALF_DTYPES, "float32", "float64")
 POINTWISE = ("...",)
 
-# Names a derivative: () is the operator, and each further step takes the vector-Jacobian product
-# for the tensors whose bits it sets.
+# Names a pass: () is the operator. A positive step takes the vector-Jacobian product for the
+# tensors whose bits it sets. A negative one gives those, and every output, a leading dimension.
 DerivativePath: TypeAlias = tuple[int, ...]
+Constant: TypeAlias = bool | int | float | str
 
 _Item = TypeVar("_Item")
 
@@ -31,6 +34,15 @@ def bits_of(mask: int) -> list[int]:
     return [1 << index for index in range(mask.bit_length()) if mask >> index & 1]
 
 
+def order_of(path: DerivativePath) -> int:
+    return sum(step > 0 for step in path)
+
+
+def batch_symbol(path: DerivativePath) -> str:
+    """Of the dimension that its last step adds."""
+    return f"_batch{len(path) - order_of(path)}"
+
+
 def masked(items: Sequence[_Item], mask: int) -> list[_Item]:
     return [item for index, item in enumerate(items) if mask >> index & 1]
 
@@ -40,6 +52,9 @@ class Argument:
     name: str
     dims: tuple[str, ...] | None  # None for a scalar.
     dtype: str | None  # None for the caller's floating dtype.
+    batched: bool = False  # Any number of dimensions come before `dims`.
+    optional: bool = False
+    default: Constant | None = None
 
     @property
     def floating(self) -> bool:
@@ -65,6 +80,13 @@ class OperatorSpec:
     partials: tuple[str | None, ...] | None
     # Its kernels take any strides and half types, through csrc/pointwise.h.
     strided: bool
+    shape_ints: tuple[str, ...] = ()  # The scalars that its outputs' dimensions name.
+    autocast: str | None = None  # A dtype, or "lower".
+    preserves_format: bool = False
+    # Each set of GeneratorParams and of absent inputs is an operator of its own, in one family.
+    family: str = ""
+    parameters: tuple[tuple[str, Constant], ...] = ()
+    absent: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:
@@ -82,26 +104,67 @@ class OperatorSpec:
     def scalars(self) -> list[Argument]:
         return [argument for argument in self.inputs if argument.dims is None]
 
+    @functools.cached_property
+    def defaulted(self) -> list[Argument]:
+        """The last inputs, which a call may leave out."""
+        backwards = reversed(self.inputs)
+        return [*itertools.takewhile(lambda a: a.optional or a.default is not None, backwards)][
+            ::-1
+        ]
+
+    @functools.cached_property
+    def own_batch(self) -> DerivativePath:
+        """The step that stands for its `...` dimensions, flattened into one."""
+        mask = mask_of(tensor.batched for tensor in self.tensors)
+        return (-mask,) if mask else ()
+
+    @property
+    def item(self) -> "OperatorSpec":
+        """Without its `...` dimensions."""
+        inputs, outputs = (
+            tuple(dataclasses.replace(argument, batched=False) for argument in side)
+            for side in (self.inputs, self.outputs)
+        )
+        return dataclasses.replace(self, inputs=inputs, outputs=outputs)
+
     def kernel_dtype(self, dtype: str) -> str:
         return "float32" if dtype in HALF_DTYPES and not self.strided else dtype
 
     def derivative(self, path: DerivativePath) -> "OperatorSpec":
-        """Each step adds an input for each floating output, and returns the chosen gradients."""
         spec = self
-        for order, mask in enumerate(path, start=1):
-
-            def gradient_of(argument: Argument, order: int = order) -> Argument:
-                return dataclasses.replace(argument, name=f"grad{order}_{argument.name}")
-
-            upstream = [gradient_of(output) for output in spec.outputs if output.floating]
-            spec = dataclasses.replace(
-                spec,
-                inputs=(*spec.inputs, *upstream),
-                outputs=tuple(map(gradient_of, masked(spec.tensors, mask))),
-                # Wheels hold their second derivatives as kernels of one dense dimension.
-                strided=spec.strided and order == 1,
-            )
+        for end, step in enumerate(path, start=1):
+            if step > 0:
+                spec = spec._with_gradients(step, order_of(path[:end]))
+            else:
+                spec = spec._with_batch(-step, batch_symbol(path[:end]))
         return spec
+
+    def _with_gradients(self, mask: int, order: int) -> "OperatorSpec":
+        """Adds an input for each floating output, and returns the chosen gradients."""
+
+        def gradient_of(argument: Argument) -> Argument:
+            return dataclasses.replace(argument, name=f"grad{order}_{argument.name}")
+
+        upstream = [gradient_of(output) for output in self.outputs if output.floating]
+        return dataclasses.replace(
+            self,
+            inputs=(*self.inputs, *upstream),
+            outputs=tuple(map(gradient_of, masked(self.tensors, mask))),
+            # Wheels hold their second derivatives as kernels of one dense dimension.
+            strided=self.strided and order == 1,
+        )
+
+    def _with_batch(self, mask: int, symbol: str) -> "OperatorSpec":
+        def longer(argument: Argument) -> Argument:
+            return dataclasses.replace(
+                argument, dims=(symbol, *(argument.dims or ())), batched=False
+            )
+
+        chosen = masked(self.tensors, mask)
+        inputs = tuple(
+            longer(argument) if argument in chosen else argument for argument in self.inputs
+        )
+        return dataclasses.replace(self, inputs=inputs, outputs=tuple(map(longer, self.outputs)))
 
 
 class KernelId(NamedTuple):
@@ -109,6 +172,16 @@ class KernelId(NamedTuple):
     path: DerivativePath
     dtype: str
     target: str  # A key of codegen.targets.FEATURES.
+
+
+class Arrangement(NamedTuple):
+    """How one tensor lies in memory, for a kernel that is compiled to take it as it is."""
+
+    order: tuple[int, ...]  # Its dimensions, the dense one last.
+    packed: bool  # Its short rows follow one another with no gap.
+
+
+Layout: TypeAlias = tuple[Arrangement, ...]  # For each tensor and each output; or for none.
 
 
 class KernelTraits(NamedTuple):
@@ -133,25 +206,60 @@ class Table(NamedTuple):
         return base64.b64decode(self.encoded)
 
 
+class ProgramId(NamedTuple):
+    operator: str
+    backward: bool  # Whether it is the hand-written backward generator's.
+    dtype: str
+    target: str
+
+
+def _as_json(value: Any) -> Any:
+    """Without the fields that have their defaults, which earlier versions do not know."""
+    if isinstance(value, Argument | OperatorSpec):
+        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {
+            f.name: _as_json(v) for f, v in fields if (type(v), v) != (type(f.default), f.default)
+        }
+    return list(map(_as_json, value)) if isinstance(value, tuple) else value
+
+
+def _needs_version_3(spec: OperatorSpec) -> bool:
+    items: tuple[Any, ...] = (spec, *spec.inputs, *spec.outputs)
+    return any(
+        field.default is not dataclasses.MISSING and field.name in _as_json(item)
+        for item in items
+        for field in dataclasses.fields(item)
+    )
+
+
 @dataclass
 class Manifest:
     operators: list[OperatorSpec]
     kernels: dict[KernelId, tuple[int, KernelTraits]]  # With the index in the library's table.
     refusals: dict[KernelId, str]  # Kernels that could not be built, and why.
     tables: dict[KernelId, tuple[Table, ...]] = dataclasses.field(default_factory=dict)
+    # From which further kernels can be compiled; see _compiler/ir/serialization.py.
+    programs: dict[ProgramId, str] = dataclasses.field(default_factory=dict)
+    self_scheduled: list[str] = dataclasses.field(default_factory=list)  # Operators, by key.
+    docs: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def format_version(self) -> int:
-        return FORMAT_VERSION if self.tables else 1
+        return 3 if any(map(_needs_version_3, self.operators)) else 2 if self.tables else 1
 
     def to_json(self) -> str:
+        texts = list(dict.fromkeys(self.programs.values()))
         return json.dumps(
             {
                 "format": self.format_version,
-                "operators": [dataclasses.asdict(spec) for spec in self.operators],
+                "operators": list(map(_as_json, self.operators)),
                 "kernels": list(self.kernels.items()),
                 "refusals": list(self.refusals.items()),
                 "tables": list(self.tables.items()),
+                "programs": [(key, texts.index(text)) for key, text in self.programs.items()],
+                "program_texts": texts,
+                "self_scheduled": self.self_scheduled,
+                "docs": self.docs,
             }
         )
 
@@ -178,4 +286,7 @@ class Manifest:
                 KernelId(*kernel): tuple(Table(*table) for table in tables)
                 for kernel, tables in frozen(data.get("tables", []))
             },
+            {ProgramId(*key): data["program_texts"][i] for key, i in data.get("programs", [])},
+            data.get("self_scheduled", []),
+            data.get("docs", {}),
         )

@@ -1,8 +1,9 @@
-"""The signature language: `image[N, H, W] -> out[N, H // 2, W // 2]`."""
+"""The signature language: `image[..., H, W], bias[W]? -> out[..., H // 2, W * k]`."""
 
 import ast
 import functools
 import operator
+import re
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeAlias
 
@@ -28,12 +29,30 @@ class Signature:
         if arrow < 0:
             self.fail("expected '->' between the inputs and the outputs", len(text))
         self._symbols: set[str] = set()
+        self.batched: set[str] = set()  # Buffers whose dimensions come after `...`.
+        self.optional: set[str] = set()
+        self.unbound: dict[str, int] = {}  # Names in the outputs that no input has, with columns.
         self.inputs = self._parse_side(0, arrow, is_input=True)
         self.outputs = self._parse_side(arrow + 2, len(text), is_input=False)
-        pointwise = POINTWISE in self.inputs.values()
-        for name, dims in (self.inputs | self.outputs).items():
-            if (dims == POINTWISE) != pointwise:
-                self.fail("either every buffer is [...] or none is", name)
+        self._check_buffers()
+        if self.batched == self._columns.keys() and not any((self.inputs | self.outputs).values()):
+            self.batched = set()
+            self.inputs = dict.fromkeys(self.inputs, POINTWISE)
+            self.outputs = dict.fromkeys(self.outputs, POINTWISE)
+
+    def _check_buffers(self) -> None:
+        required = {name: dims for name, dims in self.inputs.items() if name not in self.optional}
+        for name in self.outputs:
+            if name in self.batched and self.batched.isdisjoint(required):
+                self.fail("an output's ... must come from a required input's", name)
+            if name not in self.batched and self.batched:
+                self.fail("every buffer after '->' needs ... once an input has it", name)
+        bound = {dim for dims in required.values() for dim in dims}
+        for name in (name for name in self.inputs if name in self.optional):
+            if free := [d for d in self.inputs[name] if d.isidentifier() and d not in bound]:
+                self.fail(f"no required input has the dimension {free[0]}", name)
+            if not required:
+                self.fail("at least one input must be required", name)
 
     def fail(self, problem: str, place: int | str) -> NoReturn:
         """`place` is a column or a buffer's name."""
@@ -54,8 +73,15 @@ class Signature:
             if closing < 0:
                 self.fail("this '[' is never closed", opening)
             self._columns[name] = start
+            head, comma, _ = self._text[opening + 1 : closing].partition(",")
+            if head.strip() == "...":
+                self.batched.add(name)
+                opening += len(head + comma)
             buffers[name] = self._parse_dims(opening + 1, closing, is_input)
             rest = self._text[closing + 1 : end].lstrip()
+            if rest.startswith("?") and is_input:
+                self.optional.add(name)
+                rest = rest[1:].lstrip()
             if not rest:
                 return buffers
             if not rest.startswith(","):
@@ -64,8 +90,8 @@ class Signature:
 
     def _parse_dims(self, start: int, end: int, is_input: bool) -> tuple[str, ...]:
         inside = self._text[start:end]
-        if inside.strip() in ("", "..."):
-            return POINTWISE if inside.strip() else ()
+        if not inside.strip():
+            return ()
         dims = []
         for piece in inside.split(","):
             column = start + len(piece) - len(piece.lstrip())
@@ -88,7 +114,9 @@ class Signature:
             self._check(node.right, column)
         elif isinstance(node, ast.Name):
             if node.id not in self._symbols:
-                self.fail(f"no input has the dimension {node.id}", column + node.col_offset)
+                self.unbound.setdefault(node.id, column + node.col_offset)
+        elif isinstance(node, ast.Constant) and node.value is ...:
+            self.fail("... comes first", column + node.col_offset)
         elif not (isinstance(node, ast.Constant) and type(node.value) is int):
             problem = "a dimension is made of symbols, integers and + - * //"
             self.fail(problem, column + node.col_offset)
@@ -108,3 +136,12 @@ def evaluate(dimension: str, symbols: Mapping[str, Any]) -> Any:
         return symbols[node.id] if isinstance(node, ast.Name) else node.value
 
     return value(_parse(dimension))
+
+
+def with_constants(dimension: str, constants: Mapping[str, int]) -> str:
+    return re.sub(r"[^\W\d]\w*", lambda name: _written(name[0], constants), dimension)
+
+
+def _written(name: str, constants: Mapping[str, int]) -> str:
+    value = constants.get(name)
+    return name if value is None else str(value) if value >= 0 else f"(0 - {-value})"

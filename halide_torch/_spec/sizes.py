@@ -1,5 +1,6 @@
 """Groups a call's sizes into the classes that kernels are scheduled for."""
 
+import collections
 import math
 from collections.abc import Container, Mapping
 from typing import TypeAlias
@@ -42,14 +43,14 @@ class SizeClasses:
     """
 
     def __init__(self) -> None:
-        self._first: dict[bool, list[dict[str, int]]] = {False: [], True: []}
+        self._first: dict[object, list[dict[str, int]]] = collections.defaultdict(list)
 
     def of(self, sizes: Mapping[str, int]) -> SizeClass:
         # One long dimension can be much work, if the formula pairs it with itself.
         work = max(math.prod(sizes.values()), max(sizes.values(), default=0) ** 2 // 64)
         if work < _WORTH_A_KERNEL or 0 in sizes.values():
             return tuple((symbol, 0, 0) for symbol, size in sizes.items() if not size)
-        first = self._first[work >= _LARGE]  # A warm-up on smaller tensors uses up none of these.
+        first = self._first[work >= _LARGE, frozenset(sizes)]  # A small warm-up uses up none.
         if sizes not in first and len(first) < _EXACT_KERNELS:
             first.append(dict(sizes))
         if sizes not in first and work < _LARGE:

@@ -60,10 +60,13 @@ struct CudaHandoff::Hooks {
     OwnedTensor memory =
         empty_tensor(1, &bytes, &stride, torch_cpu().aoti_torch_dtype_uint8(), current->device_);
     if (!memory) {
-      current->refusal_.emplace("CUDA out of memory. Tried to allocate " + std::to_string(bytes) +
-                                    " bytes on cuda:" + std::to_string(current->device_) +
-                                    " for an intermediate",
-                                KernelError::Cause::kOutOfMemory);
+      int64_t wanted = bytes;  // With the others, which are freed before anyone asks why.
+      for (const OwnedTensor& other : current->intermediates_) {
+        int64_t held = 0;
+        torch_cpu().aoti_torch_get_storage_size(other.get(), &held);
+        wanted += held;
+      }
+      current->refusal_.emplace("intermediates", KernelError::Cause::kNotAllocated, wanted);
       return halide_error_code_device_malloc_failed;
     }
     buffer->device = address_of(memory);

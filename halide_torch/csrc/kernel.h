@@ -12,10 +12,11 @@
 namespace halide_torch {
 
 struct KernelError : std::runtime_error {
-  enum class Cause { kFailed, kOutOfMemory, kRejectedSizes };
-  explicit KernelError(const std::string& message, Cause cause = Cause::kFailed)
-      : std::runtime_error(message), cause(cause) {}
+  enum class Cause { kFailed, kOutOfMemory, kNotAllocated, kRejectedSizes };
+  explicit KernelError(const std::string& message, Cause cause = Cause::kFailed, int64_t bytes = 0)
+      : std::runtime_error(message), cause(cause), bytes(bytes) {}
   Cause cause;
+  int64_t bytes;  // That torch did not allocate. Its C ABI does not say why.
 };
 
 class Kernel {

@@ -2,113 +2,33 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <algorithm>
 #include <tuple>
-#include <variant>
 
-#include "fast_path.h"
 #include "platform.h"
-#include "pointwise.h"
-#include "python_call.h"
+#include "python_plans.h"
 
 namespace py = pybind11;
 
 namespace halide_torch {
 namespace {
 
-using Sizes = std::vector<int64_t>;
-using Memory = std::tuple<uintptr_t, Sizes, Sizes>;  // Address, sizes, strides; in torch's order.
-using Argument = std::variant<int64_t, double, Memory>;
+using View = std::pair<Sizes, Sizes>;
 
-halide_scalar_value_t convert(const Kernel& kernel, int parameter, const Argument& argument) {
-  if (const auto* whole = std::get_if<int64_t>(&argument)) return kernel.convert(parameter, *whole);
-  return kernel.convert(parameter, std::get<double>(argument));
-}
-
-void launch(const Kernel& kernel, const std::vector<Argument>& given, int device) {
-  const int count = kernel.parameter_count();
-  if (given.size() != static_cast<size_t>(count)) throw KernelError("wrong number of arguments");
-  std::vector<std::vector<halide_dimension_t>> dimensions(count);
-  std::vector<halide_buffer_t> buffers(count);
-  std::vector<halide_scalar_value_t> scalars(count);
-  std::vector<void*> arguments(count);
-  for (int i = 0; i < count; ++i) {
-    if (kernel.parameter(i).kind == halide_argument_kind_input_scalar) {
-      scalars[i] = convert(kernel, i, given[i]);
-      arguments[i] = &scalars[i];
-      continue;
-    }
-    const auto& [address, sizes, strides] = std::get<Memory>(given[i]);
-    for (int d = kernel.parameter(i).dimensions - 1; d >= 0; --d) {
-      dimensions[i].emplace_back(0, sizes.at(d), strides.at(d));
-    }
-    buffers[i] = kernel.wrap(i, reinterpret_cast<void*>(address), dimensions[i].data(), device);
-    arguments[i] = &buffers[i];
+// _C.pyi says what each argument is.
+PythonPlan make_plan(int device, bool pointwise, const std::vector<std::pair<View, int>>& inputs,
+                     const std::vector<std::pair<uintptr_t, View>>& tables,
+                     const std::vector<std::tuple<View, View, py::object, int64_t>>& outputs,
+                     const std::vector<std::pair<Kernel, std::vector<int>>>& steps, py::object fail,
+                     py::object owner) {
+  const auto geometry = [](const View& view) { return Geometry{view.first, view.second}; };
+  Plan plan{device, pointwise, {}, {}, {}, {}};
+  for (const auto& [view, bytes] : inputs) plan.inputs.push_back({geometry(view), bytes});
+  for (const auto& [address, view] : tables) plan.tables.push_back({address, geometry(view)});
+  for (const auto& [whole, view, example, bytes] : outputs) {
+    plan.outputs.push_back({geometry(whole), geometry(view), dtype_of(example), bytes});
   }
-  kernel.run(arguments.data(), device);
-}
-
-void launch_pointwise(const Kernel& kernel, const std::vector<Argument>& inputs,
-                      const std::vector<Argument>& scalars, const std::vector<Memory>& outputs,
-                      int device) {
-  const Sizes& sizes = std::get<1>(outputs.at(0));
-  if (sizes.size() > kMaxRank) throw KernelError("tensors may have at most 64 dimensions");
-  if (std::max(inputs.size() + outputs.size(), scalars.size()) > kMaxOperands) {
-    throw KernelError("a pointwise kernel takes at most 32 tensors and 32 scalars");
-  }
-  PointwiseCall call;
-  call.shape.rank = sizes.size();
-  std::copy(sizes.begin(), sizes.end(), call.shape.sizes);
-  const auto bind = [](Operand& operand, const Memory& memory) {
-    operand.data = reinterpret_cast<char*>(std::get<0>(memory));
-    std::copy(std::get<2>(memory).begin(), std::get<2>(memory).end(), operand.strides);
-  };
-  for (const Argument& input : inputs) {
-    Operand& operand = call.operands[call.inputs++];
-    operand = {};
-    if (const auto* memory = std::get_if<Memory>(&input)) {
-      bind(operand, *memory);
-    } else {
-      operand.number = std::get<double>(input);
-    }
-  }
-  for (const Memory& output : outputs) bind(call.operands[call.inputs + call.outputs++], output);
-  halide_scalar_value_t converted[kMaxOperands];
-  call.scalars = converted;
-  for (const Argument& scalar : scalars) {
-    converted[call.scalar_count] =
-        convert(kernel, call.first_scalar_parameter() + call.scalar_count, scalar);
-    ++call.scalar_count;
-  }
-  run_pointwise(kernel, call, device);
-}
-
-// Null if the operator cannot have one.
-FastPath* claim_fast_path(const std::string& name, const std::string& overload,
-                          const std::string& kinds, int outputs, py::handle internals,
-                          py::function fallback) {
-  FastPath* path = kinds.size() + outputs <= kMaxOperands ? FastPath::claim() : nullptr;
-  if (!path) return nullptr;
-  path->name = name;
-  path->overload = overload;
-  path->argument_kinds = kinds;
-  path->outputs = outputs;
-  set_fallback(*path, internals, std::move(fallback));
-  return path;
-}
-
-template <typename... Arguments>
-auto reporting_failure(void (*function)(Arguments...)) {
-  using Failure = std::optional<std::pair<KernelError::Cause, std::string>>;
-  return [function](Arguments... arguments) -> Failure {
-    const py::gil_scoped_release released;
-    try {
-      function(arguments...);
-      return std::nullopt;
-    } catch (const KernelError& error) {
-      return {{error.cause, error.what()}};
-    }
-  };
+  for (const auto& [kernel, written] : steps) plan.steps.push_back({kernel, written});
+  return {std::move(plan), std::move(fail), std::move(owner)};
 }
 
 }  // namespace
@@ -121,21 +41,27 @@ PYBIND11_MODULE(_C, module) {
   py::enum_<KernelError::Cause>(module, "Cause", py::module_local())
       .value("FAILED", KernelError::Cause::kFailed)
       .value("OUT_OF_MEMORY", KernelError::Cause::kOutOfMemory)
+      .value("NOT_ALLOCATED", KernelError::Cause::kNotAllocated)
       .value("REJECTED_SIZES", KernelError::Cause::kRejectedSizes);
 
-  py::class_<Kernel>(module, "Kernel", py::module_local())
-      .def("launch", reporting_failure(launch))
-      .def("launch_pointwise", reporting_failure(launch_pointwise));
+  py::class_<Kernel>(module, "Kernel", py::module_local());
 
-  py::class_<FastPath>(module, "FastPath", py::module_local())
-      .def("register_with_torch", &FastPath::register_with_torch)
-      .def("set_kernel", [](FastPath& path, bool cuda, int dtype, py::object kernel) {
-        const Kernel* native = kernel.cast<const Kernel*>();
-        if (path.kernels[cuda][dtype].exchange(native) != native) kernel.release();
-      });
+  py::class_<PythonPlan>(module, "Plan", py::module_local())
+      .def(py::init(&make_plan))
+      .def("launch", &PythonPlan::launch);
 
-  module.def("claim_fast_path", claim_fast_path, py::return_value_policy::reference);
-  module.def("make_shortcut", make_shortcut);
+  using Run = py::object (Plans::*)(const py::sequence&, const py::sequence&, bool) const;
+  py::class_<Plans, std::shared_ptr<Plans>>(module, "Plans", py::module_local())
+      .def(py::init<std::string, std::vector<std::pair<int64_t, int64_t>>, py::tuple, py::object,
+                    size_t>())
+      .def("remember", &Plans::remember)
+      .def("run", static_cast<Run>(&Plans::run))
+      .def("shortcut", [](std::shared_ptr<Plans> plans,
+                          py::object record) { return Plans::shortcut(plans, record); })
+      .def("clear", &Plans::clear)
+      .def("__len__", &Plans::size);
+
+  module.def("bind_to_torch", bind_to_torch);
   module.def("builtin_library", [] { return reinterpret_cast<uintptr_t>(halide_torch_library()); });
   module.def("read_manifest",
              [](uintptr_t library) { return reinterpret_cast<const Library*>(library)->manifest; });

@@ -6,25 +6,17 @@
 #include <memory>
 
 struct AtenTensorOpaque;
-struct TorchLibraryOpaque;
 
 namespace halide_torch {
 
 using TensorHandle = AtenTensorOpaque*;
-using BoxedKernel = void (*)(uint64_t* stack, uint64_t inputs, uint64_t outputs);
 using ParallelBody = void (*)(int64_t begin, int64_t end, void* closure);
-
-constexpr uint64_t kTorchAbiVersion = uint64_t{2} << 56 | uint64_t{10} << 48;
 
 // tests/test_binary.py compares these with torch's headers. All return int32_t.
 #define HALIDE_TORCH_CPU_FUNCTIONS(F)                                                    \
   F(aoti_torch_device_type_cpu, ())                                                      \
   F(aoti_torch_device_type_cuda, ())                                                     \
   F(aoti_torch_dtype_uint8, ())                                                          \
-  F(aoti_torch_dtype_float16, ())                                                        \
-  F(aoti_torch_dtype_bfloat16, ())                                                       \
-  F(aoti_torch_dtype_float32, ())                                                        \
-  F(aoti_torch_dtype_float64, ())                                                        \
   F(aoti_torch_get_dim, (TensorHandle, int64_t*))                                        \
   F(aoti_torch_get_sizes, (TensorHandle, int64_t**))                                     \
   F(aoti_torch_get_strides, (TensorHandle, int64_t**))                                   \
@@ -36,9 +28,6 @@ constexpr uint64_t kTorchAbiVersion = uint64_t{2} << 56 | uint64_t{10} << 48;
   F(aoti_torch_delete_tensor_object, (TensorHandle))                                     \
   F(aoti_torch_empty_strided,                                                            \
     (int64_t, const int64_t*, const int64_t*, int32_t, int32_t, int32_t, TensorHandle*)) \
-  F(aoti_torch_library_init_impl,                                                        \
-    (const char*, const char*, const char*, uint32_t, TorchLibraryOpaque**))             \
-  F(torch_library_impl, (TorchLibraryOpaque*, const char*, BoxedKernel, uint64_t))       \
   F(torch_get_const_data_ptr, (TensorHandle, const void**))                              \
   F(torch_get_mutable_data_ptr, (TensorHandle, void**))                                  \
   F(torch_parallel_for, (int64_t, int64_t, int64_t, ParallelBody, void*))

@@ -10,10 +10,13 @@ import halide_torch as ht
 hl = pytest.importorskip("halide")
 
 
-def operator(signature, types=(), **options):
-    """The function takes the generator, whose buffers are named as in the signature."""
+def operator(signature, types=(), scalars=(), **options):
+    """The function takes the generator, whose buffers are named as in the signature.
+
+    `scalars` has its InputScalars and GeneratorParams, by name.
+    """
     inputs, outputs = (re.findall(r"(\w+)\[", side) for side in signature.split("->"))
-    members = {name: hl.InputBuffer(dict(types).get(name), None) for name in inputs}
+    members = {name: hl.InputBuffer(dict(types).get(name), None) for name in inputs} | dict(scalars)
     members |= {name: hl.OutputBuffer(dict(types).get(name), None) for name in outputs}
 
     def decorate(generate):

@@ -10,7 +10,7 @@ import torch
 
 import halide_torch as ht
 from halide_torch import _C
-from halide_torch._runtime.kernels import LoadedLibrary
+from halide_torch._runtime.execute.kernels import LoadedLibrary
 from halide_torch._spec.operators import KernelId
 from tests.cuda.cases import IMAGING, MULADD, Case, over
 from tests.cuda.processes import in_new_process
@@ -130,10 +130,17 @@ def test_a_driver_that_lacks_a_symbol(symbol: str) -> None:
 def launch_with_no_driver() -> None:
     """Torch then makes no CUDA tensors, so this goes to the launcher directly."""
     kernel = LoadedLibrary(_C.builtin_library()).kernels[KernelId("add", (), "float32", "cuda")]
-    memory = (4096, [8], [1])
+    view, a = ([8], [1]), torch.zeros(8)
+
+    def fail(cause, message, size):
+        raise RuntimeError(message)
+
+    plan = _C.Plan(
+        0, True, [(view, 0)] * 2, [], [(view, view, a, 32)], [(kernel.native, [0])], fail, None
+    )
     for _ in range(2):
-        _, message = kernel.native.launch_pointwise([memory, memory], [], [memory], 0)
-        assert "cannot load the CUDA driver (libcuda.so.1)" in message
+        with pytest.raises(RuntimeError, match=r"cannot load the CUDA driver \(libcuda.so.1\)"):
+            plan.launch([a, a], [], [a])
     assert add_works("cpu")
 
 

@@ -1,13 +1,12 @@
 """The Program of any derivative of an operator."""
 
-from dataclasses import replace
-
-from ..._spec.operators import DerivativePath, OperatorSpec, masked
+from ..._spec.operators import DerivativePath, OperatorSpec, batch_symbol, masked, order_of
 from ..._spec.sizes import SHORT, SizeClass
+from ..ir.batching import batched
 from ..ir.estimates import Estimates
-from ..ir.expr import Expr, const
-from ..ir.normalize import specialized
-from ..ir.program import Builder, Program, rewrite
+from ..ir.expr import node, size
+from ..ir.normalize import specialized, with_zeros_for
+from ..ir.program import Builder, Program
 from .gradients import gradients
 
 
@@ -21,26 +20,31 @@ def derivative(
     """`program` is the forward pass; or, if `backward`, every first gradient."""
     estimates = Estimates.of_class(program, size_class)
     # The long sizes keep their names, by which the scheduler tells dimensions apart.
-    program = specialized(program, {s: n for s, n in estimates.exact.items() if n <= SHORT})
-    if backward:
-        outputs = iter(program.outputs)
-        by_tensor = [next(outputs) if tensor.floating else None for tensor in spec.tensors]
-        program = Builder(program.stages).finish(program, filter(None, masked(by_tensor, path[0])))
-    for order in range(backward, len(path)):
-        known, further = (spec.derivative(path[:end]).tensors for end in (order, order + 1))
-        upstream = [tensor.name for tensor in further[len(known) :]]
-        wanted = [tensor.name for tensor in masked(known, path[order])]
-        program = gradients(program, upstream, wanted, estimates)
+    ints = {s.name: node("scalar", str(s.dtype), detail=s.name) for s in spec.scalars}
+    constants = {
+        ints[symbol] if symbol in spec.shape_ints else size(symbol): value
+        for symbol, value in estimates.exact.items()
+        if value <= SHORT
+    }
+    program = specialized(program, constants)
+    for end, step in enumerate(path, start=1):
+        known, further = (spec.derivative(path[:each]).tensors for each in (end - 1, end))
+        chosen = [tensor.name for tensor in masked(known, abs(step))]
+        floating = [tensor.name for tensor in known if tensor.floating]
+        # Until the first derivative is taken, a hand-written one is carried along whole.
+        carried = backward and not order_of(path[: end - 1])
+        if step < 0:
+            upstream = [name for name in program.inputs if carried and name.startswith("grad1_")]
+            summed = [name not in chosen for name in floating] if carried else []
+            program = batched(program, batch_symbol(path[:end]), chosen + upstream, summed)
+            program = specialized(program, constants)
+        elif carried:
+            outputs = [program.outputs[floating.index(name)] for name in chosen]
+            program = Builder(program.stages).finish(program, outputs)
+        else:
+            upstream = [tensor.name for tensor in further[len(known) :]]
+            program = gradients(program, upstream, chosen, estimates)
     tensors = spec.derivative(path).tensors
     empty = {t.name for t in tensors if any((dim, 0, 0) in size_class for dim in t.dims or ())}
-    return _without(program, empty) if empty and len(path) > backward else program
-
-
-def _without(program: Program, empty: set[str]) -> Program:
-    """A derivative reads a tensor's nearest element where it needs none, and these have none."""
-
-    def zero(e: Expr) -> Expr:
-        return const(0, e.type) if e.op == "load" and e.detail[0] in empty else e
-
-    program = replace(program, outputs=tuple(output.transform(zero) for output in program.outputs))
-    return rewrite(program, lambda builder, _, stage: builder.define(stage.transform(zero)))
+    # A derivative reads a tensor's nearest element where it needs none, and these have none.
+    return with_zeros_for(program, empty) if empty and order_of(path) > backward else program

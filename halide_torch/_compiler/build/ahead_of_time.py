@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..._spec.operators import DerivativePath, KernelId, Manifest, OperatorSpec
+from ..._spec.operators import DerivativePath, KernelId, Manifest, OperatorSpec, order_of
 from ..._spec.sizes import SHORT, SizeClass, widened
 from ..codegen import targets
 from ..errors import BuildError, Refusal
@@ -44,6 +44,7 @@ def build_library(
     host: str = targets.HOST,
 ) -> Library:
     """Derivatives and CUDA kernels that are refused are left out, with the reason."""
+    declarations = [member for declaration in declarations for member in declaration.family()]
     paths = [(d, path) for d in declarations for path in derivative_paths(d.spec)]
     derived = [(d, path) for d, path in paths if len(path) > bool(d.backward)]
     jobs: list[Job] = [functools.partial(verify, d, path, cache) for d, path in derived]
@@ -59,17 +60,24 @@ def build_library(
     }
 
     manifest = Manifest([declaration.spec for declaration in declarations], {}, {})
+    manifest.self_scheduled = [d.spec.key for d in declarations if not d.is_free_form]
+    manifest.docs = {d.spec.key: doc for d in declarations if (doc := d.generator.__base__.__doc__)}
     requests = []
     for declaration, path in paths:
         spec = declaration.spec
+        batch = spec.own_batch if declaration.is_free_form else ()
         reason = unverified.get((spec.key, path[:1])) or unverified.get((spec.key, path))
         for dtype in dict.fromkeys(map(spec.derivative(path).kernel_dtype, spec.dtypes)):
             for target in variants or targets.all_targets(host):
-                kernel = KernelId(spec.key, path, dtype, target)
+                kernel = KernelId(spec.key, batch + path, dtype, target)
                 if reason:
                     manifest.refusals[kernel] = reason
                 else:
-                    requests.append(KernelRequest(declaration, kernel, emit, answers={}, host=host))
+                    requests.append(
+                        KernelRequest(
+                            declaration, kernel, emit, answers={}, host=host, for_package=True
+                        )
+                    )
 
     jobs = [functools.partial(build_kernel, request, cache) for request in requests]
     outcomes = _run("compiling", jobs, [request.describe() for request in requests], workers)
@@ -77,7 +85,7 @@ def build_library(
     for request, outcome in zip(requests, outcomes, strict=True):
         if isinstance(outcome, Entry):
             library.add(request.kernel, outcome)
-        elif isinstance(outcome, Refusal) or len(request.kernel.path) > 1:
+        elif isinstance(outcome, Refusal) or order_of(request.kernel.path) > 1:
             manifest.refusals[request.kernel] = str(outcome)
         else:
             raise BuildError(f"cannot build {request.describe()}: {outcome}")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ..._spec.operators import Manifest
+from ..._spec.operators import Manifest, order_of
 from ..errors import BuildError
 from ..frontend.declaration import Declaration
 from ..schedule.choices import Question
@@ -74,9 +74,13 @@ def formula_of(declaration: Declaration, dtype: str) -> str:
 
 
 def current_schedules(declaration: Declaration) -> list[TunedSchedule]:
-    """Those in its schedule file that were made for its formula. Warns if any was not."""
+    """Those in its schedule file that were made for its formula. Warns if its family has none."""
     current = [s for s in declaration.tuned if s.formula == formula_of(declaration, s.dtype)]
-    if len(current) < len(declaration.tuned):
+    if declaration.tuned and not any(
+        s.formula == formula_of(member, s.dtype)
+        for member in (declaration, *declaration.family())
+        for s in declaration.tuned
+    ):
         warnings.warn(
             f"{declaration.spec.name}: its schedule file was made for another formula, and is "
             "ignored; run ht.tune again",
@@ -93,7 +97,7 @@ def _jobs(request: KernelRequest, cache: Cache) -> list[Job]:
 
 
 def _linked(request: KernelRequest, kernel: Entry, runtime: Entry, cache: Cache) -> Path:
-    if kernel.built and not request.kernel.path:
+    if kernel.built and not order_of(request.kernel.path):
         for message in kernel.facts["warnings"]:
             warnings.warn(f"{request.describe()}: {message}", RuntimeWarning, stacklevel=2)
 

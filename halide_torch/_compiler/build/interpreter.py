@@ -7,7 +7,7 @@ from typing import Any
 import halide as hl
 import numpy as np
 
-from ..._spec.operators import Argument, DerivativePath
+from ..._spec.operators import Argument, DerivativePath, order_of
 from ..._spec.signature import evaluate
 from ..autodiff.derivatives import derivative
 from ..codegen import pipelines
@@ -22,10 +22,10 @@ from .isolation import run_isolated
 class Interpreter:
     def __init__(self, declaration: Declaration, path: DerivativePath, dtype: str) -> None:
         self._target = hl.get_host_target().with_feature(hl.TargetFeature.StrictFloat)
-        backward = bool(path and declaration.backward)
+        backward = bool(order_of(path) and declaration.backward)
         written = read(declaration, backward, dtype, self._target, 1).program
         program = derivative(written, declaration.spec, path, backward)
-        self.program = confined(program) if len(path) > backward else program
+        self.program = confined(program) if order_of(path) > backward else program
         self.spec = declaration.spec.derivative(path)
         self.interface = Interface(self.spec, dtype, 1)
 
@@ -38,7 +38,8 @@ class Interpreter:
         return [evaluate(dimension, sizes) for dimension in self.interface.dims(argument)]
 
     def __call__(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
-        sizes: dict[str, int] = {}
+        named = zip((scalar.name for scalar in self.spec.scalars), scalars, strict=True)
+        sizes = {name: value for name, value in named if name in self.spec.shape_ints}
         dtype, buffers = self.interface.dtype, []
         for tensor, argument in zip(tensors, self.spec.tensors, strict=True):
             sizes |= dict(zip(self.interface.dims(argument), tensor.shape, strict=True))
@@ -54,7 +55,7 @@ def plain_values(
     """Each call's outputs, computed in a child process."""
 
     def job() -> list[list[Any]]:
-        interpreter = Interpreter(declaration, (), dtype)
+        interpreter = Interpreter(declaration, declaration.spec.own_batch, dtype)
         return [interpreter(tensors, scalars) for tensors in calls]
 
     ((_, outcome),) = run_isolated([job])

@@ -11,7 +11,7 @@ from typing import Any
 
 import halide as hl
 
-from ..._spec.operators import KernelId, KernelTraits, mask_of
+from ..._spec.operators import KernelId, KernelTraits, Layout, OperatorSpec, mask_of, order_of
 from ..._spec.sizes import SizeClass
 from ..autodiff.derivatives import derivative
 from ..codegen import pipelines, targets
@@ -24,8 +24,10 @@ from ..frontend.generators import read
 from ..frontend.interface import Interface
 from ..frontend.schedules import GivenSchedule
 from ..ir.estimates import Estimates
+from ..ir.layouts import rearranged
 from ..ir.printer import program_text
 from ..ir.program import Program
+from ..ir.serialization import serialized
 from ..schedule.choices import Choices, Question
 from ..schedule.plan import Setting
 from .cache import Cache, Entry, digest
@@ -53,6 +55,8 @@ class KernelRequest:
     # Sizes for the operator's named autoscheduler. None asks for our own automatic schedule.
     autoschedule_for: Mapping[str, int] | None = None
     host: str = targets.HOST
+    layout: Layout = ()
+    for_package: bool = False  # Its facts then hold the generator's Program.
 
     def target(self) -> Any:
         return hl.Target(self.host + targets.FEATURES[self.kernel.target] + _FEATURES)
@@ -60,11 +64,11 @@ class KernelRequest:
     @property
     def backward(self) -> bool:
         """Whether it starts from a hand-written backward generator."""
-        return bool(self.kernel.path and self.declaration.backward)
+        return bool(order_of(self.kernel.path) and self.declaration.backward)
 
     @property
     def derived(self) -> bool:
-        return len(self.kernel.path) > self.backward
+        return order_of(self.kernel.path) > self.backward
 
     def tuned(self) -> "KernelRequest":
         """With the answers from the operator's schedule file, or else from the last search."""
@@ -83,12 +87,27 @@ class KernelRequest:
         estimates = Estimates.of_class(written, self.size_class)
         machine = pipelines.machine_of(self.target(), dtype)
         setting = Setting(estimates, machine, self.derived, Choices(self.answers or {}))
-        return derivative(written, spec, path, self.backward, self.size_class), setting
+        program = derivative(written, spec, path, self.backward, self.size_class)
+        names = [tensor.name for tensor in spec.derivative(path).tensors]
+        return rearranged(program, names, self.layout), setting
+
+    def spec(self) -> OperatorSpec:
+        """As the kernel takes its tensors."""
+        spec = self.declaration.spec.derivative(self.kernel.path)
+        moved = {
+            a: replace(a, dims=tuple((a.dims or ())[dim] for dim in arrangement.order))
+            for a, arrangement in zip((*spec.tensors, *spec.outputs), self.layout, strict=False)
+        }
+        inputs, outputs = (
+            tuple(moved.get(a, a) for a in side) for side in (spec.inputs, spec.outputs)
+        )
+        return replace(spec, inputs=inputs, outputs=outputs)
 
     def describe(self) -> str:
         operator, path, dtype, target = self.kernel
-        order = {0: "forward", 1: "backward"}.get(len(path), f"derivative of order {len(path)}")
-        return f"{operator} ({order}, {dtype}, {target})"
+        order = order_of(path)
+        what = {0: "forward", 1: "backward"}.get(order, f"derivative of order {order}")
+        return f"{operator} ({what}, {dtype}, {target})"
 
 
 @functools.cache
@@ -144,7 +163,7 @@ def build_kernel(request: KernelRequest, cache: Cache) -> Entry:
 def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
     declaration, (_, path, dtype, variant) = request.declaration, request.kernel
     target = request.target()
-    spec, on_gpu = declaration.spec.derivative(path), variant == "cuda"
+    spec, on_gpu = request.spec(), variant == "cuda"
     backward = request.backward
     rank = (GPU_RANK if on_gpu else CPU_RANK) if spec.strided else 1
     with warnings.catch_warnings(record=True) as caught:
@@ -186,19 +205,31 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
         GivenSchedule(by_hand.outputs).text() if by_hand else request.size_class,
         None if by_hand else sorted((request.answers or {}).items()),
         (spec.inputs, spec.outputs, str(target), strided, backward),
-        (autoscheduler, all_gradients, request.emit),
+        (autoscheduler, all_gradients, request.emit, request.layout, request.for_package, path),
     )
     # Named after the class that defines the algorithm, so that operators can share a kernel.
-    author = declaration.author(path).generate.__qualname__.removesuffix(".generate")
+    generate = getattr(declaration.author(path), "generate", None)
+    author = generate.__qualname__.removesuffix(".generate") if generate else spec.name
     label = re.sub(r"\W", "", author.rpartition(".")[2], flags=re.ASCII).strip("_").lower()
-    name = "_".join([label or "kernel", *(f"d{mask}" for mask in path), dtype, variant, key])
+    name = "_".join(
+        [
+            label or "kernel",
+            *(f"{'d' if step > 0 else 'b'}{abs(step)}" for step in path),
+            dtype,
+            variant,
+            key,
+        ]
+    )
 
     def compile_into(folder: Path) -> dict[str, Any]:
         pipeline = by_hand or schedule()
         stages = extern_functions(pipeline.program, declaration.spec)
         traits = KernelTraits(not strided, False, False, all_gradients)
         traits = _compile(pipeline, request, target, folder / name, traits)
-        facts = {"traits": traits, "tables": pipeline.tables, "stages": stages}
+        facts: dict[str, Any] = {"traits": traits, "tables": pipeline.tables, "stages": stages}
+        if request.for_package and not (stages or request.derived):
+            flat = read(declaration, backward, dtype, target, 1) if rank > 1 else formula
+            facts["program"] = serialized(flat.program)
         return facts | {"warnings": messages, "questions": questions}
 
     return cache.get(name, compile_into)

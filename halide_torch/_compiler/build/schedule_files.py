@@ -96,8 +96,8 @@ def keep(schedule: TunedSchedule) -> None:
 
 
 def write_schedules(path: Path, new: TunedSchedule, earlier: Iterable[TunedSchedule]) -> None:
-    """The earlier ones stay, if they are for other devices or dtypes."""
-    latest = {(each.device, each.dtype): each for each in (*earlier, new)}
+    """The earlier ones stay, if they are for other formulas, devices or dtypes."""
+    latest = {(each.formula, each.device, each.dtype): each for each in (*earlier, new)}
     entries = [
         dataclasses.asdict(each)
         | {"passes": [{"path": p, "answers": answers} for p, answers in each.passes.items()]}

@@ -68,6 +68,8 @@ def _find_problem(
             for argument, shape in zip(adjoint.spec.tensors, shapes, strict=True)
         ]
         scalars = [_sample(random, s, [], domain, 4).item() for s in adjoint.spec.scalars]
+        named = zip(adjoint.spec.scalars, scalars, strict=True)
+        scalars = [sizes[s.name] if s.name in adjoint.spec.shape_ints else v for s, v in named]
         try:
             verdict = _compare(primal, adjoint, tensor, position, tensors, scalars)
         except hl.HalideError:  # Such as a size that the generator cannot take.

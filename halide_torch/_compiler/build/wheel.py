@@ -7,6 +7,7 @@ import re
 import sys
 import sysconfig
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from wheel.wheelfile import WheelFile
@@ -47,10 +48,11 @@ def build_wheel(source: Path, name: str, version: str, folder: Path) -> Path:
         raise BuildError(f"the version must look like 1.2.0, got {version!r}")
     declarations = _load(source)
     specs = [declaration.spec for declaration in declarations]
+    members = [member for declaration in declarations for member in declaration.family()]
     cache = open_cache()
     try:
         library = build_library(declarations, cache)
-        tuned = [each for declaration in declarations for each in build_tuned(declaration, cache)]
+        tuned = [each for member in members for each in build_tuned(member, cache)]
     finally:
         cache.tidy()
 
@@ -59,12 +61,12 @@ def build_wheel(source: Path, name: str, version: str, folder: Path) -> Path:
         package, info = Path(temporary, name), Path(temporary, f"{name}-{version}.dist-info")
         package.mkdir()
         info.mkdir()
-        _link(library, declarations, package, cache)
+        _link(library, members, package, cache)
         _link_tuned(tuned, package)
         (package / "py.typed").touch()
         (package / "__init__.py").write_text(
             template("package.py.in").substitute(
-                names=[spec.key for spec in specs],
+                names=[spec.family or spec.key for spec in specs],
                 signatures="\n".join(map(_typed_signature, specs)),
                 format_version=library.manifest.format_version,
                 version=VERSION,
@@ -92,8 +94,8 @@ def _link(library: Library, declarations: list[Declaration], package: Path, cach
         if library.kernels[index].facts["stages"]:
             groups.setdefault((kernel.operator, kernel.target == "cuda"), []).append(kernel)
     portable = library.part(lambda kernel: not any(kernel in group for group in groups.values()))
-    portable.manifest.operators = library.manifest.operators
-    portable.manifest.refusals = library.manifest.refusals
+    kept = portable.manifest
+    portable.manifest = replace(library.manifest, kernels=kept.kernels, tables=kept.tables)
 
     by_key = {declaration.spec.key: declaration for declaration in declarations}
     records = []
@@ -140,7 +142,7 @@ def _load(source: Path) -> list[Declaration]:
     module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
     module_spec.loader.exec_module(module)
     declarations = declarations_in(module)
-    keys = [declaration.spec.key for declaration in declarations]
+    keys = [declaration.spec.family or declaration.spec.key for declaration in declarations]
     if not keys:
         raise BuildError(f"{source} has no @ht.operator at its top level")
     if repeated := {key for key in keys if keys.count(key) > 1}:
@@ -149,7 +151,12 @@ def _load(source: Path) -> list[Declaration]:
 
 
 def _typed_signature(spec: OperatorSpec) -> str:
-    parameters = ", ".join(f"{argument.name}: {argument.python_type}" for argument in spec.inputs)
+    parameters = [
+        f"{a.name}: {a.python_type}{' | None' * a.optional}{' = ...' * (a in spec.defaulted)}"
+        for a in spec.inputs
+    ]
+    keywords = [f"{name}: {type(value).__name__} = ..." for name, value in spec.parameters]
+    parameters += ["*", *keywords] if keywords else []
     tensors = ", ".join(["Tensor"] * len(spec.outputs))
     returns = tensors if len(spec.outputs) == 1 else f"tuple[{tensors}]"
-    return f"    def {spec.key}({parameters}) -> {returns}: ..."
+    return f"    def {spec.family or spec.key}({', '.join(parameters)}) -> {returns}: ..."

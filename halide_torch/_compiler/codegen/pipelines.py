@@ -68,6 +68,10 @@ def machine_of(target: Any, dtype: str) -> Machine:
 def automatic(program: Program, interface: Interface, setting: Setting, target: Any) -> Pipeline:
     machine, schedule = setting.machine, automatic_schedule(program, setting)
     pipeline, funcs = _defined(schedule, interface, target)
+    packed = [interface.buffers[name] for name, source in program.inputs.items() if source.packed]
+    for buffer in (*packed, *(output.output_buffer() for output in pipeline.outputs)):
+        if buffer.dimensions() > 1:  # Results are fresh, and so always packed.
+            buffer.dim(1).set_stride(hl.max(buffer.dim(0).extent(), 1))
     (apply_gpu_schedule if machine.gpu else apply_cpu_schedule)(schedule, funcs)
     scatters = [
         s for name, s in schedule.program.stages.items() if schedule.placements[name].atomic
@@ -130,7 +134,7 @@ def by_hand(
 ) -> Pipeline | None:
     """The generator's own Funcs, as it scheduled them; or None if it declines this target."""
     with hooks.tuples_updated_together(), hooks.externs_renamed(GUARD_PREFIX.__add__):
-        done = run(declaration, backward, interface, target)
+        done = run(declaration, backward, interface, target, own=True)
     if declaration.schedule != "manual" and done.instance.schedule() is NotImplemented:
         return None
     outputs = [done.outputs[output.name] for output in interface.spec.outputs]

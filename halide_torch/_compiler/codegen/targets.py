@@ -21,5 +21,11 @@ def all_targets(host: str = HOST) -> list[str]:
     return list(FEATURES) if host.startswith("x86") else ["baseline", "cuda"]
 
 
+def variant_of(target: object) -> str:
+    """The best that a Halide target has the features for."""
+    features = str(target).split("-")
+    return next((name for name in reversed(FEATURES) if name in features), "baseline")
+
+
 def archive_suffix(host: str = HOST) -> str:
     return ".lib" if host.endswith("windows") else ".a"

@@ -1,19 +1,31 @@
 """Checks what `@ht.operator` was given, and turns it into a spec."""
 
+import itertools
 import keyword
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import halide as hl
 
-from ..._spec.operators import FLOATING_DTYPES, POINTWISE, Argument, DerivativePath, OperatorSpec
+from ..._spec.operators import (
+    FLOATING_DTYPES,
+    POINTWISE,
+    Argument,
+    Constant,
+    DerivativePath,
+    OperatorSpec,
+    ProgramId,
+    order_of,
+)
 from ..._spec.signature import Signature
+from ..._spec.variants import checked_parameters, variant_spec
 from ..build.schedule_files import TunedSchedule, read_schedules
 from . import hooks
 from .dtypes import TYPES
+from .options import Options, autocast_name, preserves_format, with_defaults
 
 # With the devices for which each can schedule.
 AUTOSCHEDULERS = {
@@ -45,10 +57,42 @@ class Declaration:
     sources: tuple[Path, ...]
     libraries: tuple[str, ...]
     tuned: tuple[TunedSchedule, ...] = ()  # From its schedule file.
+    # With every input, and with the names of GeneratorParams still in its dimensions.
+    template: OperatorSpec | None = None
+    variants: tuple[Mapping[str, Constant], ...] = ()  # The GeneratorParams that a wheel holds.
+    programs: Mapping[ProgramId, str] = field(default_factory=dict)  # In place of the generators.
+
+    @staticmethod
+    def of_package(spec: OperatorSpec, programs: Mapping[ProgramId, str]) -> "Declaration":
+        backward = spec.gradient == "manual" or None
+        return Declaration(spec, None, backward, None, (), (), programs=programs)
+
+    @property
+    def with_every_input(self) -> OperatorSpec:
+        return (
+            variant_spec(self.template, dict(self.spec.parameters)) if self.template else self.spec
+        )
+
+    @property
+    def is_free_form(self) -> bool:
+        """Whether the compiler may give it more dimensions, or other layouts."""
+        has_method = any(hasattr(each, "schedule") for each in (self.generator, self.backward))
+        return not (self.schedule or has_method or self.sources)
+
+    def variant(self, parameters: Mapping[str, Constant], absent: Sequence[str]) -> "Declaration":
+        assert self.template
+        return replace(self, spec=variant_spec(self.template, parameters, absent))
+
+    def family(self) -> list["Declaration"]:
+        """With each of its listed GeneratorParams, and each set of optional inputs."""
+        optional = [tensor.name for tensor in self.spec.tensors if tensor.optional]
+        sets = [s for n in range(len(optional) + 1) for s in itertools.combinations(optional, n)]
+        members = (self.variant(values, s) for values in ({}, *self.variants) for s in sets)
+        return list({member.spec.key: member for member in members}.values())
 
     def author(self, path: DerivativePath) -> Any:
         """The generator that this derivative starts from."""
-        return self.backward if path and self.backward else self.generator
+        return self.backward if order_of(path) and self.backward else self.generator
 
     def schedules_itself(self, path: DerivativePath) -> bool:
         has_method = hasattr(self.author(path), "schedule")
@@ -67,6 +111,7 @@ def declare(
     dtypes: Iterable[object] | None,
     sources: Iterable[str | os.PathLike[str]],
     libraries: Iterable[str],
+    options: Options,
 ) -> Declaration:
     partials = backward if isinstance(backward, Partials) else None
     if partials:
@@ -89,6 +134,12 @@ def declare(
         raise ValueError(f"{name}: schedule must be one of {choices} or a Path, got {schedule!r}")
 
     inputs, outputs = _arguments(generator, signature)
+    inputs = with_defaults(name, inputs, options.defaults)
+    parameters = hooks.generator_parameters(generator)
+    ints = {a.name for a in inputs if a.python_type == "int"}
+    for symbol, column in signature.unbound.items():
+        if symbol not in ints and type(parameters.get(symbol)) is not int:
+            signature.fail(f"no input has the dimension {symbol}, and no int has that name", column)
     gradient: Literal["derived", "manual", "partials", "none"]
     if backward is False:
         gradient = "partials" if partials else "none"
@@ -105,11 +156,19 @@ def declare(
         gradient=gradient,
         partials=tuple(map(partials.factors.get, signature.inputs)) if partials else None,
         strided=outputs[0].dims == POINTWISE and not self_scheduled and not sources,
+        shape_ints=tuple(symbol for symbol in signature.unbound if symbol in ints),
+        autocast=autocast_name(name, options.autocast),
+        preserves_format=preserves_format(name, options.memory_format),
+        parameters=tuple(parameters.items()),
     )
+    variants = tuple(checked_parameters(spec, values) for values in options.variants)
+    template, spec = spec, variant_spec(spec, {})
     if hand_written:
         _check_backward(hand_written, spec)
     files = _paths(generator, sources, "source")
-    return Declaration(spec, generator, hand_written, schedule, files, (*libraries,), (*tuned,))
+    return Declaration(
+        spec, generator, hand_written, schedule, files, (*libraries,), (*tuned,), template, variants
+    )
 
 
 def _overload(generator: Any) -> str:
@@ -151,13 +210,16 @@ def _arguments(
             signature.fail(problem, name)
         dtype = None if halide_type is None else _dtype_of(name, halide_type, dims is None)
         is_output = isinstance(member, hl.OutputBuffer)
-        (outputs if is_output else inputs).append(Argument(name, dims, dtype))
+        argument = Argument(
+            name, dims, dtype, name in signature.batched, name in signature.optional
+        )
+        (outputs if is_output else inputs).append(argument)
     return tuple(inputs), tuple(outputs)
 
 
 def _dtype_of(name: str, halide_type: Any, scalar: bool) -> str:
     for dtype, candidate in TYPES.items():
-        if candidate == halide_type and dtype != "float16":
+        if candidate == halide_type and not (scalar and dtype == "float16"):
             return dtype
     advice = "float32" if scalar else "None, which takes half types and computes in float32"
     raise ValueError(f"'{name}' cannot be declared as {halide_type}; use {advice}")

@@ -7,15 +7,18 @@ from typing import Any
 import halide as hl
 
 from ..._spec.operators import Argument, OperatorSpec, mask_of
-from ..errors import BuildError
+from ..codegen import targets
+from ..errors import BuildError, Refusal
 from ..ir.expr import Expr, walk
 from ..ir.intervals import Analysis
-from ..ir.normalize import normalize
+from ..ir.normalize import normalize, with_zeros_for, without_float16
 from ..ir.program import Program, Requirement, Stage
+from ..ir.serialization import deserialized
 from . import dtypes, hooks
 from .declaration import Declaration, backward_members
 from .flatbuffer import Table
 from .interface import Interface
+from .math import ABSENT
 from .reader import PipelineReader
 
 _READS = ("load", "self")
@@ -45,34 +48,60 @@ def written_spec(spec: OperatorSpec, backward: bool) -> OperatorSpec:
     )
 
 
-def run(declaration: Declaration, backward: bool, interface: Interface, target: Any) -> Run:
-    """`interface` has the tensors of `written_spec`."""
-    spec = declaration.spec
+def run(
+    declaration: Declaration, backward: bool, interface: Interface, target: Any, own: bool = False
+) -> Run:
+    """`interface` has the tensors of `written_spec`. With `own`, the Funcs will be compiled."""
+    spec = declaration.with_every_input
     inputs = {argument.name: argument for argument in spec.inputs}
     outputs: Mapping[str, Argument] = {argument.name: argument for argument in spec.outputs}
     if backward:
         inputs, outputs = backward_members(spec)
-    buffers = iter(interface.buffers.values())
+    buffers, absent = iter(interface.buffers.values()), declaration.spec.absent
     members = {}
     for name, argument in inputs.items():
-        members[name] = interface.scalars[name] if argument.dims is None else next(buffers)
-        if spec.strided and argument.dims is not None:
-            members[name] = hl.Func(members[name])  # A pointwise formula has no sizes to ask for.
+        if name in absent:
+            members[name] = _stand_in(argument, interface, own or spec.strided)
+        elif argument.dims is None:
+            members[name] = interface.scalars[name]
+        else:  # A pointwise formula has no sizes to ask for.
+            members[name] = hl.Func(next(buffers)) if spec.strided else next(buffers)
     funcs = {
-        name: hl.Func([dtypes.halide_type(interface.type_of(a))], len(interface.dims(a)), name)
+        name: hl.Func([_declared_type(a, interface)], len(interface.dims(a)), name)
         for name, a in outputs.items()
     }
     generator = declaration.backward if backward else declaration.generator
-    instance = hooks.run_generator(generator, target, members | funcs)
+    instance = hooks.run_generator(generator, target, members | funcs, dict(spec.parameters))
+    funcs = {
+        name: func
+        for name, func in funcs.items()
+        if name not in (f"d_{a}" for a in absent) or not backward
+    }
     for name, func in funcs.items():
         if not func.defined():
             raise BuildError(f"generate() does not define the output '{name}'")
-    names = [output.name for output in written_spec(spec, backward).outputs]
+    names = [output.name for output in written_spec(declaration.spec, backward).outputs]
     return Run(interface, instance, dict(zip(names, funcs.values(), strict=True)))
+
+
+def _declared_type(argument: Argument, interface: Interface) -> Any:
+    return dtypes.halide_type(argument.dtype or interface.type_of(argument))
+
+
+def _stand_in(argument: Argument, interface: Interface, as_func: bool) -> Any:
+    """For an absent input. The Program gets zeros in place of a buffer's elements."""
+    type_, rank = _declared_type(argument, interface), len(interface.dims(argument))
+    if not as_func:
+        return hl.ImageParam(type_, rank, ABSENT + argument.name)
+    zeros = hl.Func(ABSENT + argument.name)
+    zeros[tuple(hl.Var() for _ in range(rank))] = hl.cast(type_, 0)
+    return zeros
 
 
 def read(declaration: Declaration, backward: bool, dtype: str, target: Any, rank: int) -> Formula:
     spec = written_spec(declaration.spec, backward)
+    if declaration.programs:
+        return Formula(_carried(declaration, backward, dtype, target), scheduled=False)
     interface = Interface(spec, dtypes.computed_in(dtype), rank)
     with hooks.minima_marked():
         done = run(declaration, backward, interface, target)
@@ -86,7 +115,9 @@ def read(declaration: Declaration, backward: bool, dtype: str, target: Any, rank
         hl.serialize_pipeline(hl.Pipeline([*done.outputs.values(), *holders]))
     )
 
-    reader = PipelineReader(pipeline, {t.name: interface.input(t) for t in spec.tensors})
+    every = declaration.with_every_input.tensors
+    absent = {ABSENT + t.name: interface.input(t) for t in every if t.name in spec.absent}
+    reader = PipelineReader(pipeline, {t.name: interface.input(t) for t in spec.tensors} | absent)
     outputs = tuple(
         Stage(interface.box(argument), reader.values(func.name()), label=argument.name)
         for func, argument in zip(done.outputs.values(), spec.outputs, strict=True)
@@ -97,10 +128,24 @@ def read(declaration: Declaration, backward: bool, dtype: str, target: Any, rank
         if not Analysis({}).proves(condition):
             parts = tuple(part if isinstance(part, str) else values.pop(0) for part in message)
             requirements.append(Requirement(condition, parts))
-    program = normalize(Program(reader.inputs, reader.stages, outputs, tuple(requirements)))
+    inputs = {name: source for name, source in reader.inputs.items() if name not in absent}
+    program = Program(inputs, reader.stages, outputs, tuple(requirements))
+    if absent:
+        program = with_zeros_for(program, absent)
+    if any(argument.dtype == "float16" for argument in (*every, *spec.outputs)):
+        program = without_float16(program)
+    program = normalize(program)
     if declaration.spec.strided:
         _check_pointwise(program)
     return Formula(program, any(map(_is_scheduled, pipeline.funcs)))
+
+
+def _carried(declaration: Declaration, backward: bool, dtype: str, target: Any) -> Program:
+    """What the generator gave for this target, when its package was built."""
+    texts = {k.target: t for k, t in declaration.programs.items() if k[1:3] == (backward, dtype)}
+    if (text := texts.get(targets.variant_of(target))) is None:
+        raise Refusal(f"its package holds no formula for {dtype} on {targets.variant_of(target)}")
+    return deserialized(text)
 
 
 def _constraints(done: Run) -> Iterator[tuple[Any, list[Any]]]:

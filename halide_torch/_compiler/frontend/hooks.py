@@ -43,13 +43,29 @@ def declared_members(generator: Any) -> dict[str, tuple[Any, Any, int]]:
     return members
 
 
-def run_generator(generator: Any, target: Any, members: Mapping[str, Any]) -> Any:
+def generator_parameters(generator: Any) -> dict[str, Any]:
+    """The defaults of the GeneratorParams that are plain values."""
+    members = helpers._unsorted_cls_dir(generator)
+    found = {name: m._value for name, m in members if isinstance(m, hl.GeneratorParam)}
+    found |= {
+        k: v
+        for k, v in getattr(generator, "_halide_alias_generator_params", {}).items()
+        if k in found
+    }
+    return {name: value for name, value in found.items() if type(value) in (bool, int, float, str)}
+
+
+def run_generator(
+    generator: Any, target: Any, members: Mapping[str, Any], parameters: Mapping[str, Any]
+) -> Any:
     """Runs generate() on our own inputs and outputs, and returns the instance."""
     # Random numbers depend on how many Funcs have been defined, and backward must repeat them.
     library, symbol = _RESET_RANDOM
     ctypes.CDLL(library)[symbol]()
     with hl.GeneratorContext(target):
         instance = generator()
+        for name in generator_parameters(generator).keys() & parameters.keys():
+            instance._set_generatorparam_value(name, parameters[name])
         instance._advance_to_stage(helpers._Stage.gp_replaced)
         vars(instance).update(members)
         instance._tables = []

@@ -7,7 +7,7 @@ import halide as hl
 
 from ..._spec.operators import Argument, OperatorSpec
 from ..._spec.signature import evaluate
-from ..ir.expr import Expr, size
+from ..ir.expr import INDEX, Expr, cast, node, size
 from ..ir.intervals import first
 from ..ir.program import Box, Input
 from . import dtypes, hooks
@@ -25,6 +25,8 @@ class Interface:
         self.scalars = {
             s.name: hl.Param(dtypes.halide_type(self.type_of(s)), s.name) for s in spec.scalars
         }
+        for name in spec.shape_ints:
+            self.extents.setdefault(name, hl.i32(self.scalars[name]))
         for tensor in spec.tensors:
             stored = dtypes.storage_type(tensor.dtype or dtype)
             self.buffers[tensor.name] = hl.ImageParam(stored, len(self.dims(tensor)), tensor.name)
@@ -39,7 +41,11 @@ class Interface:
         return dtypes.computed_in(argument.dtype or self.dtype)
 
     def box(self, argument: Argument) -> Box:
-        symbols: Mapping[str, Expr] = {symbol: size(symbol) for symbol in self.extents}
+        symbols: dict[str, Expr] = {symbol: size(symbol) for symbol in self.extents}
+        for scalar in (s for s in self.spec.scalars if s.name in self.spec.shape_ints):
+            symbols[scalar.name] = cast(
+                INDEX, node("scalar", str(scalar.dtype), detail=scalar.name)
+            )
         return tuple(first(evaluate(dim, symbols)) for dim in reversed(self.dims(argument)))
 
     def input(self, tensor: Argument) -> Input:

@@ -10,11 +10,20 @@ import halide as hl
 
 Expr: TypeAlias = Any
 
+ABSENT = "absent_input_"  # Starts the name of what stands in for one.
+
 
 def constant(value: float, like: Any) -> Expr:
     """`value` in the type of `like`, a type or an expression. A bare 0.1 is always float32."""
     type_ = like if isinstance(like, hl.Type) else _type_of(like)
     return hl.cast(type_, hl.f64(float(value)))
+
+
+def given(buffer: Any) -> bool:
+    """Whether the call passed this optional input. One that it did not pass reads as zeros."""
+    if not isinstance(buffer, hl.ImageParam | hl.Func):
+        raise TypeError(f"ht.math.given takes an input, such as self.bias, got {buffer!r}")
+    return not buffer.name().startswith(ABSENT)
 
 
 def abs(x: Expr) -> Expr:

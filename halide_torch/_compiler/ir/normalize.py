@@ -1,10 +1,10 @@
 """Takes a Program as a generator spelled it, and gives the form that every spelling shares."""
 
 import collections
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
 
-from .expr import Expr, cast, const, every, is_float, node, select, size, walk
+from .expr import Expr, bits, cast, const, every, is_float, node, select, walk
 from .expr import replace as replaced
 from .inlining import inlined_into, reindexed
 from .intervals import LARGEST_INDEX, Span, first
@@ -38,11 +38,11 @@ def normalize(program: Program) -> Program:
     return replace(program, requirements=(*program.requirements, *_index_limits(program)))
 
 
-def specialized(program: Program, sizes: Mapping[str, int]) -> Program:
-    """With constants for these sizes."""
-    if not sizes:
+def specialized(program: Program, values: Mapping[Expr, int]) -> Program:
+    """With constants for these sizes and scalars."""
+    if not values:
         return program
-    constants = {size(symbol): const(value) for symbol, value in sizes.items()}
+    constants = {leaf: const(value, leaf.type) for leaf, value in values.items()}
 
     def box_of(box: Box) -> Box:
         return tuple(Span(*(substitute(end, constants) for end in span)) for span in box)
@@ -54,6 +54,28 @@ def specialized(program: Program, sizes: Mapping[str, int]) -> Program:
 
     inputs = {name: replace(i, box=box_of(i.box)) for name, i in program.inputs.items()}
     return _each_stage(replace(program, inputs=inputs), change)
+
+
+def with_zeros_for(program: Program, inputs: Container[str]) -> Program:
+    def zero(e: Expr) -> Expr:
+        return const(0, e.type) if e.op == "load" and e.detail[0] in inputs else e
+
+    program = replace(program, outputs=tuple(output.transform(zero) for output in program.outputs))
+    return rewrite(program, lambda builder, _, stage: builder.define(stage.transform(zero)))
+
+
+def without_float16(program: Program) -> Program:
+    """Half types are computed in float32."""
+
+    def widened(e: Expr) -> Expr:
+        if e.op == "reinterpret" and bits(e.type) == 16:
+            half = e.with_args(
+                [cast("float16", e.args[0]) if is_float(e.args[0].type) else e.args[0]]
+            )
+            return cast("float32", half) if is_float(e.type) else half
+        return node(e.op, "float32", e.args, e.detail) if e.type == "float16" else e
+
+    return _each_stage(program, lambda stage: stage.transform(widened))
 
 
 def _each_stage(program: Program, change: Callable[[Stage], Stage]) -> Program:

@@ -158,6 +158,7 @@ class Input:
     type: str
     box: Box
     contents: bytes | None = None  # Of a table that the generator made; dense, as the box is.
+    packed: bool = False  # Its rows follow one another with no gap.
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,8 @@ class Buffers:
             return None
         if not any(across):
             return abs(along)
-        row = None if self.is_input(read) else constant_of(self._box(read)[d].extent)
+        packed = not self.is_input(read) or self._inputs[read.detail[0]].packed
+        row = constant_of(self._box(read)[d].extent) if packed else None
         return abs(along + row * (across[0] or 0)) if row and row <= self._lanes else None
 
     def is_input(self, read: Expr) -> bool:

@@ -229,7 +229,9 @@ class Vectorizer:
             variable = None if axis is None else stage.axes[axis]
             dense = axis == 0 or (axis and not is_output)
             # Its readers are likely to want the usual layout.
-            stores = points * ((1 if dense else self._lanes) + 0.5 * bool(axis))
+            short = axis == 1 and (constant_of(stage.box[0].extent) or math.inf) <= _SHORT_AXIS
+            apart = _SHUFFLES / 2 if short else self._lanes
+            stores = points * ((1 if dense else apart) + 0.5 * bool(axis))
             inside = sum(min(self._ways(e, stage, variable).values()) for e in folds)
             return stores + inside + self._cost(rest, variable, ranges)
 

@@ -13,7 +13,7 @@ import torch
 
 from halide_torch._compiler.build.torch_files import TorchFiles
 from halide_torch._compiler.errors import Refusal
-from halide_torch._runtime.kernels import open_library
+from halide_torch._runtime.execute.kernels import open_library
 from halide_torch._spec.operators import KernelId
 from tests import processes
 

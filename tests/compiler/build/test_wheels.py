@@ -66,7 +66,7 @@ def test_a_wheel_is_built_with_its_schedule_file(tmp_path):
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     script = f"""{WITHOUT_TOOLS}
         import tuned_ops
-        from halide_torch._runtime.kernels import cpu_variant
+        from halide_torch._runtime.execute.kernels import cpu_variant
         source = tuned_ops.centred._registration.executor.source
         for shape, tuned in [((256, 512), True), ((200, 600), True), ((3, 5), False)]:
             a = torch.randint(-4, 5, shape).float().requires_grad_()

@@ -98,15 +98,13 @@ def test_the_default_stays_unless_another_is_faster(verdicts, tmp_path, device):
 
 def test_a_wrong_candidate_and_a_crash_are_survived():
     from halide_torch._compiler.build.first_use import build_candidate
-    from halide_torch._runtime.trials import Call, Timing, Trials
-    from halide_torch._runtime.validation import describe_results
+    from halide_torch._runtime.trials import Timing, Trial, Trials
+    from halide_torch._runtime.user_operators import passes_of
 
-    a, spec = torch.randn(4, 4), centred()._declaration.spec
-    right, wrong = (
-        build_candidate(op._passes([a], describe_results(spec, [a]))[0])[0]
-        for op in (centred(), centred(scale=2))
-    )
-    with Trials([Call(spec, a.dtype, a.device, [a], [])]) as trials:
+    a = torch.randn(4, 4)
+    forward = [passes_of(op._registration, [a])[0] for op in (centred(), centred(scale=2))]
+    right, wrong = (build_candidate(request)[0] for request, _ in forward)
+    with Trials([Trial.of(forward[0][1], ())]) as trials:
         assert trials.race(0, right, wrong, 60) == "its values differ"
         trials._process.kill()
         assert "crashed" in trials.race(0, right, right, 60)

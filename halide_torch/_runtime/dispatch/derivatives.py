@@ -1,19 +1,26 @@
 """The rules by which an operator's gradients and tangents are computed."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from .._spec.operators import DerivativePath, bits_of, mask_of
-from .validation import describe_results, dtype_of
+from ..._spec.operators import DerivativePath, bits_of, mask_of, order_of
+from ..execute.batches import flattened, unflattened
+from ..execute.execution import Executor
+from ..execute.validation import batch_of, describe_results, dtype_of
 
-if TYPE_CHECKING:
-    from .registration import Registration
+
+class Passes(Protocol):
+    executor: Executor
+
+    def run(
+        self, tensors: Sequence[Tensor], scalars: Sequence[Any], path: DerivativePath
+    ) -> list[Tensor]:
+        """Any pass, such that it can be differentiated and transformed in turn."""
 
 
 def _spread(values: Sequence[Any], chosen: Sequence[bool]) -> list[Any]:
@@ -25,22 +32,23 @@ def _spread(values: Sequence[Any], chosen: Sequence[bool]) -> list[Any]:
 class KernelRules:
     """Each derivative is a further kernel, one step along the path."""
 
-    operator: "Registration"
-    scalars: Sequence[float]
+    operator: Passes
+    scalars: Sequence[Any]
     path: DerivativePath = ()
-    batch_dims: int = 0
 
-    def needed(self, wanted: Sequence[bool]) -> Sequence[bool]:
-        return [True] * len(wanted)
+    def needed(self, wanted: Sequence[bool]) -> Sequence[bool] | None:
+        return None
 
     def vjp(
         self, saved: Sequence[Any], upstream: Sequence[Any], wanted: Sequence[bool]
     ) -> list[Any]:
-        spec = self.operator.executor.derivative(self.path)
-        upstream = [g for g, output in zip(upstream, spec.outputs, strict=True) if output.floating]
-        if all(gradient is None for gradient in upstream):
+        if len(upstream) > 1:
+            outputs = self.operator.executor.derivative(self.path).outputs
+            upstream = [g for g, output in zip(upstream, outputs, strict=True) if output.floating]
+        missing = [gradient is None for gradient in upstream]
+        if all(missing):
             return [None] * len(wanted)
-        if any(gradient is None for gradient in upstream):
+        if any(missing):
             zeros = self._zero_outputs(saved)
             upstream = [z if g is None else g for g, z in zip(upstream, zeros, strict=True)]
         return _spread(self._call([*saved, *upstream], mask_of(wanted)), wanted)
@@ -56,30 +64,24 @@ class KernelRules:
         else:
             groups = [(bit, [tangent]) for bit, tangent in given]
         parts = [
-            self._call([*tensors, *zeros, *group], mask, of_upstream) for mask, group in groups
+            self.operator.run(
+                [*tensors, *zeros, *group], self.scalars, (*self.path, mask, of_upstream)
+            )
+            for mask, group in groups
         ]
         totals = [functools.reduce(torch.add, terms) for terms in zip(*parts, strict=True)]
         return _spread(totals, [output.floating for output in spec.outputs])
 
-    def _call(self, tensors: list[Tensor], *steps: int) -> list[Tensor]:
-        path = [*self.path, *steps]
-        if len(path) == 1 and self.operator.spec.strided and not is_dynamo_compiling():
-            gradients = self.operator.fast_paths.gradients(tensors, self.scalars, steps[0])
-            if gradients is not None:
-                return gradients
-        if self.operator.executor.source.fuses_gradients or len(path) == 1 or len(steps) == 2:
-            return list(self.operator.derivative_op(tensors, *self.scalars, path, self.batch_dims))
-        return self._call_per_gradient(tensors, steps[0])
-
-    def _call_per_gradient(self, tensors: list[Tensor], mask: int) -> list[Tensor]:
-        """Prebuilt kernels differentiate one gradient at a time, so sum over those."""
-        *earlier, last = self.path
-        bits = bits_of(last)
+    def _call(self, tensors: list[Tensor], mask: int) -> list[Tensor]:
+        path, run = self.path, self.operator.run
+        if not path or self.operator.executor.source.fuses_gradients or not order_of(path):
+            return run(tensors, self.scalars, (*path, mask))
+        # Prebuilt kernels differentiate one gradient at a time, so sum over those.
+        last = max(position for position, step in enumerate(path) if step > 0)
+        bits = bits_of(path[last])
         inputs, upstream = tensors[: -len(bits)], tensors[-len(bits) :]
         parts = [
-            self.operator.derivative_op(
-                [*inputs, gradient], *self.scalars, [*earlier, bit, mask], self.batch_dims
-            )
+            run([*inputs, gradient], self.scalars, (*path[:last], bit, *path[last + 1 :], mask))
             for bit, gradient in zip(bits, upstream, strict=True)
         ]
         return [functools.reduce(torch.add, terms) for terms in zip(*parts, strict=True)]
@@ -87,7 +89,7 @@ class KernelRules:
     def _zero_outputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """One for each floating output, taking no memory."""
         spec = self.operator.executor.derivative(self.path)
-        results = describe_results(spec, tensors, self.batch_dims)
+        results = describe_results(spec, tensors, self.scalars)
         return [
             torch.zeros((), dtype=dtype_of(output, results.dtype), device=results.device).expand(
                 shape
@@ -97,18 +99,52 @@ class KernelRules:
         ]
 
 
+class BatchedRules:
+    """For `...` dimensions, which the kernels take as one. Autograd sums what was broadcast."""
+
+    def __init__(self, operator: Passes, scalars: Sequence[Any]) -> None:
+        self._spec = operator.executor.spec
+        self._flat = KernelRules(operator, scalars, self._spec.own_batch)
+
+    def needed(self, wanted: Sequence[bool]) -> Sequence[bool] | None:
+        return None
+
+    def vjp(
+        self, saved: Sequence[Any], upstream: Sequence[Any], wanted: Sequence[bool]
+    ) -> list[Any]:
+        spec, batch = self._spec, batch_of(self._spec, saved)
+        saved, upstream = (
+            _each(flattened, saved, spec.tensors, batch),
+            _each(flattened, upstream, spec.outputs, batch),
+        )
+        return _each(unflattened, self._flat.vjp(saved, upstream, wanted), spec.tensors, batch)
+
+    def jvp(self, tensors: Sequence[Tensor], tangents: Sequence[Any]) -> list[Any]:
+        spec, batch = self._spec, batch_of(self._spec, tensors)
+        flat = (_each(flattened, each, spec.tensors, batch) for each in (tensors, tangents))
+        return _each(unflattened, self._flat.jvp(*flat), spec.outputs, batch)
+
+
+def _each(change: Any, tensors: Sequence[Any], arguments: Sequence[Any], batch: Any) -> list[Any]:
+    pairs = zip(tensors, arguments, strict=True)
+    return [None if t is None else change(t, argument, batch) for t, argument in pairs]
+
+
 class PartialRules:
     """For a sum of products. Every derivative is made of add and mul, so there is no last order."""
 
-    add: Any  # Set once those two are registered.
-    mul: Any
-
-    def __init__(self, operator: "Registration") -> None:
-        self.operator = operator
+    def __init__(self, operator: Passes, siblings: Mapping[str, Passes]) -> None:
+        self.operator, self._siblings = operator, siblings
         self.spec = spec = operator.executor.spec
         names = [tensor.name for tensor in spec.tensors]
         self.factors = [names.index(name) if name else None for name in spec.partials or ()]
         self.needed = functools.cache(self._needed)
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._siblings["add"].run([a, b], (), ())[0]
+
+    def mul(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._siblings["mul"].run([a, b], (), ())[0]
 
     def _needed(self, wanted: Sequence[bool]) -> Sequence[bool]:
         used = {factor for factor, flag in zip(self.factors, wanted, strict=True) if flag}

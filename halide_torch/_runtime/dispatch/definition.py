@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .._spec.operators import Argument, OperatorSpec
-from . import torch_internals as internals
+from ..._spec.operators import Argument, OperatorSpec
+from .. import torch_internals as internals
 
 _libraries: list[torch.library.Library] = []  # A collected library undoes its registrations.
 
@@ -46,5 +46,25 @@ def packed(outputs: Sequence[Any]) -> Any:
 
 def define_forward(namespace: str, spec: OperatorSpec) -> OpDefinition:
     name = f"{spec.name}.{spec.overload}".removesuffix(".")
-    returns = ", ".join(["Tensor"] * len(spec.outputs))
-    return OpDefinition(namespace, name, f"({schema_arguments(spec.inputs)}) -> ({returns})")
+    return OpDefinition(namespace, name, f"({schema_arguments(spec.inputs)}) -> {_returns(spec)}")
+
+
+def define_front(namespace: str, spec: OperatorSpec, call: Callable[..., Any]) -> internals.Op:
+    """The op that takes None for an optional input, and hands the call to one that does not."""
+    parameters: list[str] = []
+    for a in spec.inputs:
+        default = "None" if a.optional else a.default
+        spelled = a in spec.defaulted and str(default) not in ("inf", "-inf", "nan")
+        if not spelled:  # None may come before it.
+            parameters = [parameter.partition("=")[0] for parameter in parameters]
+        parameters.append(f"{a.python_type}{'?' * a.optional} {a.name}" + f"={default}" * spelled)
+    definition = OpDefinition(
+        namespace, spec.name, f"({', '.join(parameters)}) -> {_returns(spec)}"
+    )
+    definition.library.impl(spec.name, call, "CompositeImplicitAutograd")
+    definition.library.impl(spec.name, call, "FuncTorchBatchedDecomposition")
+    return definition.op
+
+
+def _returns(spec: OperatorSpec) -> str:
+    return f"({', '.join(['Tensor'] * len(spec.outputs))})"

@@ -11,15 +11,15 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from . import torch_internals as internals
+from .. import torch_internals as internals
 from .definition import packed
 
 
 class Rules(Protocol):
     """The derivatives of one call."""
 
-    def needed(self, wanted: Sequence[bool]) -> Sequence[bool]:
-        """Which tensors the wanted gradients depend on."""
+    def needed(self, wanted: Sequence[bool]) -> Sequence[bool] | None:
+        """Which tensors the wanted gradients depend on; None for all."""
 
     def vjp(
         self, saved: Sequence[Any], upstream: Sequence[Any], wanted: Sequence[bool]
@@ -50,12 +50,13 @@ def needs_recording(tensors: Sequence[Tensor]) -> bool:
     )
 
 
-def save(ctx: Any, rules: Rules, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> None:
+def save(ctx: Any, rules: Rules, tensors: Sequence[Any], wanted: Sequence[bool]) -> None:
     ctx.rules = rules
     ctx.set_materialize_grads(False)
-    needed = rules.needed(wanted)
-    ctx.save_for_backward(*[t if keep else None for t, keep in zip(tensors, needed, strict=True)])
     ctx.save_for_forward(*tensors)
+    if (needed := rules.needed(wanted)) is not None:
+        tensors = [t if keep else None for t, keep in zip(tensors, needed, strict=True)]
+    ctx.save_for_backward(*tensors)
 
 
 def push_forward(ctx: Any, tangents: Sequence[Any]) -> Any:

@@ -1,17 +1,19 @@
 """Checks a call and describes its results. Real, meta and fake tensors all come through here."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._spec.operators import Argument, OperatorSpec
-from .._spec.signature import evaluate
-from .layout import holds, output_strides
+from ..._spec.operators import Argument, OperatorSpec
+from ..._spec.signature import evaluate
+from .layout import holds, output_strides, span
 
 SUPPORTED = "dense (torch.strided) tensors on the CPU or on NVIDIA CUDA devices"
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Results:
     device: torch.device
     shapes: list[Sequence[int]]
     sizes: dict[str, int]  # The signature's symbols.
+    batch: Sequence[int] = ()  # Its `...` dimensions.
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -30,30 +33,80 @@ def dtype_of(argument: Argument, dtype: torch.dtype) -> torch.dtype:
     return getattr(torch, argument.dtype) if argument.dtype else dtype
 
 
-def describe_results(spec: OperatorSpec, tensors: Sequence[Tensor], batch_dims: int = 0) -> Results:
+def describe_results(
+    spec: OperatorSpec, tensors: Sequence[Tensor], scalars: Sequence[Any] = ()
+) -> Results:
     if len(tensors) != len(spec.tensors):
         raise TypeError(f"{spec.name}: expected {len(spec.tensors)} tensors, got {len(tensors)}")
     for argument, tensor in zip(spec.tensors, tensors, strict=True):
         check_layout(spec.name, argument.name, tensor)
     device, dtype = _common_device(spec, tensors), result_dtype(spec, tensors)
     if spec.pointwise:
-        return Results(dtype, device, [_broadcast_shape(spec, tensors)] * len(spec.outputs), {})
-    sizes = _bind_symbols(spec, tensors, batch_dims)
-    batch = tensors[0].shape[:batch_dims]
+        shape = _broadcast(
+            spec, {a.name: t.shape for a, t in zip(spec.tensors, tensors, strict=True)}, "shape"
+        )
+        return Results(dtype, device, [shape] * len(spec.outputs), {})
+    named = zip(spec.scalars, scalars, strict=False)
+    sizes = _bind_symbols(spec, tensors, {a.name: v for a, v in named if a.name in spec.shape_ints})
+    batch = batch_of(spec, tensors)
     shapes = [(*batch, *_output_shape(spec, output, sizes)) for output in spec.outputs]
-    return Results(dtype, device, list(shapes), sizes)
+    return Results(dtype, device, list(shapes), sizes, batch)
+
+
+def batch_of(spec: OperatorSpec, tensors: Sequence[Tensor]) -> Sequence[int]:
+    batches = {
+        argument.name: tensor.shape[: tensor.dim() - len(argument.dims or ())]
+        for argument, tensor in zip(spec.tensors, tensors, strict=True)
+        if argument.batched
+    }
+    return (
+        next(iter(batches.values()))
+        if len(batches) == 1
+        else _broadcast(spec, batches, "batch shape")
+    )
 
 
 def empty_outputs(
-    spec: OperatorSpec, tensors: Sequence[Tensor], results: Results, dtype: torch.dtype
+    spec: OperatorSpec,
+    tensors: Sequence[Tensor],
+    results: Results,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> list[Tensor]:
     dtypes = [dtype_of(output, dtype) for output in spec.outputs]
     if spec.pointwise:
         shape = results.shapes[0]
         strides = output_strides(shape, tensors)
-        return [torch.empty_strided(shape, strides, dtype=d, device=results.device) for d in dtypes]
-    pairs = zip(results.shapes, dtypes, strict=True)
-    return [torch.empty(shape, dtype=d, device=results.device) for shape, d in pairs]
+        return [torch.empty_strided(shape, strides, dtype=d, device=device) for d in dtypes]
+    formats = {
+        tensor.dim(): form
+        for tensor in (tensors if spec.preserves_format else ())
+        if (form := _CHANNELS_LAST.get(tensor.dim()))
+        if tensor.is_contiguous(memory_format=form) and not tensor.is_contiguous()
+    }
+    return [
+        torch.empty(shape, dtype=d, device=device, memory_format=formats.get(len(shape)))
+        for shape, d in zip(results.shapes, dtypes, strict=True)
+    ]
+
+
+def check_storage(operator: str, name: str, tensor: Tensor) -> None:
+    needed = (tensor.storage_offset() + span(tensor)) * tensor.element_size()
+    if tensor.numel() and needed > (held := tensor.untyped_storage().nbytes()):
+        raise RuntimeError(
+            f"{operator}: expected {needed} bytes of storage for '{name}', but it has {held}; "
+            "was it resized or freed?"
+        )
+
+
+def check_scalars(spec: OperatorSpec, scalars: Sequence[float]) -> None:
+    for argument, scalar in zip(spec.scalars, scalars, strict=True):
+        if argument.python_type == "int":
+            limits = torch.iinfo(getattr(torch, argument.dtype or ""))
+            if not limits.min <= scalar <= limits.max:
+                raise ValueError(
+                    f"{spec.name}: expected '{argument.name}' to fit {argument.dtype}, got {scalar}"
+                )
 
 
 def check_layout(operator: str, name: str, tensor: Tensor) -> None:
@@ -73,7 +126,7 @@ def result_dtype(spec: OperatorSpec, tensors: Sequence[Tensor], check: bool = Tr
     for argument, tensor in zip(spec.tensors, tensors, strict=True):
         if argument.dtype is None:
             generic[argument.name] = tensor
-        elif tensor.dtype != getattr(torch, argument.dtype):
+        elif not _widens(tensor.dtype, getattr(torch, argument.dtype)):
             raise RuntimeError(
                 f"{spec.name}: expected '{argument.name}' to be torch.{argument.dtype}, "
                 f"got {tensor.dtype}"
@@ -90,6 +143,14 @@ def result_dtype(spec: OperatorSpec, tensors: Sequence[Tensor], check: bool = Tr
             f"{spec.name}: expected {expected} in {', '.join(spec.dtypes)}, but {got}"
         )
     return dtype
+
+
+def _widens(given: torch.dtype, declared: torch.dtype) -> bool:
+    """Whether it is the declared dtype, or an integer whose every value that holds."""
+    if given == declared or not all("int" in str(dtype) for dtype in (given, declared)):
+        return given == declared
+    narrow, wide = torch.iinfo(given), torch.iinfo(declared)
+    return wide.min <= narrow.min and narrow.max <= wide.max
 
 
 def promote(tensors: Sequence[Tensor]) -> torch.dtype:
@@ -121,37 +182,37 @@ def _common_device(spec: OperatorSpec, tensors: Sequence[Tensor]) -> torch.devic
     return placed[0][1] if placed else tensors[0].device
 
 
-def _broadcast_shape(spec: OperatorSpec, tensors: Sequence[Tensor]) -> list[int]:
-    shape = [1] * max(tensor.dim() for tensor in tensors)
-    for index, tensor in enumerate(tensors):
-        for dim in range(-tensor.dim(), 0):
-            size = tensor.shape[dim]
-            if holds(shape[dim] == 1):
-                shape[dim] = size
-            elif not holds(size == 1) and holds(size != shape[dim]):
+def _broadcast(spec: OperatorSpec, shapes: Mapping[str, Sequence[int]], what: str) -> list[int]:
+    result = [1] * max(map(len, shapes.values()), default=0)
+    for index, (name, shape) in enumerate(shapes.items()):
+        for dim in range(-len(shape), 0):
+            if holds(result[dim] == 1):
+                result[dim] = shape[dim]
+            elif not holds(shape[dim] == 1) and holds(shape[dim] != result[dim]):
                 earlier = " and ".join(
-                    f"'{argument.name}' of shape {list(other.shape)}"
-                    for argument, other in zip(spec.tensors[:index], tensors, strict=False)
+                    f"'{other}' of {what} {list(its)}" for other, its in [*shapes.items()][:index]
                 )
                 raise RuntimeError(
-                    f"{spec.name}: expected '{spec.tensors[index].name}' to broadcast with "
-                    f"{earlier}, got shape {list(tensor.shape)}"
+                    f"{spec.name}: expected '{name}' to broadcast with {earlier}, "
+                    f"got {what} {list(shape)}"
                 )
-    return shape
+    return result
 
 
-def _bind_symbols(spec: OperatorSpec, tensors: Sequence[Tensor], batch_dims: int) -> dict[str, int]:
-    sizes: dict[str, int] = {}
-    owners: dict[str, str] = {}
+def _bind_symbols(
+    spec: OperatorSpec, tensors: Sequence[Tensor], ints: Mapping[str, int]
+) -> dict[str, int]:
+    sizes, owners = dict(ints), {name: name for name in ints}
     for argument, tensor in zip(spec.tensors, tensors, strict=True):
         dims, name = argument.dims or (), argument.name
-        expected = f"{spec.name}: expected '{name}' of shape [{', '.join(dims)}]"
-        if (
-            tensor.dim() != batch_dims + len(dims)
-            or tensor.shape[:batch_dims] != tensors[0].shape[:batch_dims]
-        ):
+        shown = ", ".join(["..."] * argument.batched + list(dims))
+        expected, extra = (
+            f"{spec.name}: expected '{name}' of shape [{shown}]",
+            tensor.dim() - len(dims),
+        )
+        if extra < 0 or (extra and not argument.batched):
             raise RuntimeError(f"{expected}, got {tensor.dim()} dimensions: {list(tensor.shape)}")
-        for index, (dim, size) in enumerate(zip(dims, tensor.shape[batch_dims:], strict=True)):
+        for index, (dim, size) in enumerate(zip(dims, tensor.shape[extra:], strict=True), extra):
             if dim.isidentifier() and dim not in sizes:
                 sizes[dim], owners[dim] = size, name
             elif holds(size != evaluate(dim, sizes)):

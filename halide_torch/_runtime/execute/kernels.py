@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from .. import _C
-from .._spec.operators import KernelId, KernelTraits, Manifest, Table
+from ... import _C
+from ..._spec.operators import KernelId, KernelTraits, Layout, Manifest, Table
 
 
 class Kernel(NamedTuple):
@@ -17,17 +17,21 @@ class Kernel(NamedTuple):
     traits: KernelTraits
     fallback: "Kernel | None" = None  # For sizes that an autoscheduled kernel rejects.
     tables: tuple[Table, ...] = ()
+    layout: Layout = ()
 
 
 class KernelSource(Protocol):
     # Otherwise each derivative kernel writes one gradient, and takes one at each earlier step.
     fuses_gradients: bool
 
-    def find(self, wanted: KernelId, sizes: Mapping[str, int]) -> Kernel:
-        """A kernel that is right for these sizes."""
+    def find(self, wanted: KernelId, sizes: Mapping[str, int], layout: Layout) -> Kernel:
+        """A kernel that is right for these sizes. It says whether it takes that layout."""
 
     def has(self, wanted: KernelId, sizes: Mapping[str, int]) -> bool:
-        """Whether one was built in advance for sizes like these."""
+        """Whether one was built in advance."""
+
+    def batches(self, wanted: KernelId) -> bool:
+        """Whether a kernel can take the batches in its path; or else they are a loop."""
 
 
 @functools.cache
@@ -39,10 +43,6 @@ def cpu_variant() -> str:
 
 
 class LoadedLibrary:
-    """Kernels that were built ahead of time."""
-
-    fuses_gradients = False
-
     def __init__(self, table: int) -> None:
         self.manifest = Manifest.from_json(_C.read_manifest(table))
         natives = _C.load_kernels(table)
@@ -50,19 +50,6 @@ class LoadedLibrary:
             kernel: Kernel(natives[index], traits, tables=self.manifest.tables.get(kernel, ()))
             for kernel, (index, traits) in self.manifest.kernels.items()
         }
-
-    def has(self, wanted: KernelId, sizes: Mapping[str, int]) -> bool:
-        return False
-
-    def find(self, wanted: KernelId, sizes: Mapping[str, int]) -> Kernel:
-        if wanted in self.kernels:
-            return self.kernels[wanted]
-        if reason := self.manifest.refusals.get(wanted):
-            raise RuntimeError(f"{wanted.operator}: {reason}")
-        raise NotImplementedError(
-            f"{wanted.operator}: no {wanted.dtype} kernel for {wanted.target} was built for a "
-            f"derivative of order {len(wanted.path)} (forward mode counts as order 2)"
-        )
 
 
 @functools.cache

@@ -24,7 +24,7 @@ def output_strides(shape: Sequence[int], tensors: Sequence[Tensor]) -> list[int]
     """Dense strides in the order that torch's own pointwise operators choose.
 
     Two dimensions are ordered by the first tensor that is broadcast along neither. The sizes may
-    be symbolic. csrc/fast_path.cpp has this function's twin.
+    be symbolic.
     """
     given = [broadcast_strides(tensor, shape) for tensor in tensors]
 

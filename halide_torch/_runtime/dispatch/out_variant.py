@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import torch_internals as internals
+from .. import torch_internals as internals
+from ..execute.layout import is_dense, may_overlap_partly, repeats_elements
+from ..execute.validation import check_layout, check_storage, describe_results, dtype_of
 from .batching import with_leading_batch
 from .definition import OpDefinition, schema_arguments
-from .launch import check_storage
-from .layout import is_dense, may_overlap_partly, repeats_elements, span
 from .registration import Registration
-from .validation import Results, check_layout, describe_results
 
 
 def check_out(
@@ -33,27 +32,21 @@ def check_out(
         )
 
 
-def copy_into(operator: str, out: Tensor, result: Tensor) -> None:
-    """The form in which transforms and the compiler can follow the write."""
-    check_out(operator, out, result.shape, result.dtype, result.device)
-    out.copy_(result)
-
-
 def define_out_variant(operator: Registration) -> internals.Op:
     spec, executor = operator.spec, operator.executor
     name = f"{spec.name}_out.{spec.overload}".removesuffix(".")
     schema = f"({schema_arguments(spec.inputs)}, Tensor(a!) out) -> ()"
     definition = OpDefinition(operator.namespace, name, schema)
 
-    def validate(tensors: Sequence[Tensor], out: Tensor) -> Results:
+    def validate(tensors: Sequence[Tensor], out: Tensor) -> None:
         results = describe_results(spec, tensors)
-        check_out(spec.name, out, results.shapes[0], results.dtype, results.device)
-        return results
+        dtype = dtype_of(spec.outputs[0], results.dtype)
+        check_out(spec.name, out, results.shapes[0], dtype, results.device)
 
     def real(*arguments: Any) -> None:
         (tensors, scalars), out = operator.split(arguments[:-1]), arguments[-1]
-        results = validate(tensors, out)
-        check_storage(spec.name, "out", out, span(out))
+        validate(tensors, out)
+        check_storage(spec.name, "out", out)
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError(f"{spec.name}: 'out' is an inference tensor, outside inference mode")
         tangled = False
@@ -65,10 +58,8 @@ def define_out_variant(operator: Registration) -> internals.Op:
                         "it, but they partly overlap; clone() one of them"
                     )
                 tangled = True  # Like x[::2] and x[1::2], they may or may not share elements.
-        if tangled:
+        if tangled or not executor.run_into(out, tensors, scalars):
             out.copy_(executor.run(tensors, scalars)[0])
-        else:
-            executor.run_into([out], results, tensors, scalars)
         # The dispatcher does not, and backward would use an overwritten tensor unawares.
         torch.autograd.graph.increment_version(out)
 
@@ -79,7 +70,7 @@ def define_out_variant(operator: Registration) -> internals.Op:
         if in_dims[-1] is None:
             raise RuntimeError(f"{spec.name}: under vmap, 'out' must be batched if an input is")
         (tensors, scalars), dims = operator.split(arguments[:-1]), operator.split(in_dims[:-1])[0]
-        batched = with_leading_batch(spec, tensors, dims, info.batch_size, 0)
+        batched = with_leading_batch(spec, tensors, scalars, dims, info.batch_size)
         out = arguments[-1].movedim(in_dims[-1], 0)
         if all(dim is None for dim in dims):
             batched[0] = batched[0].expand(out.shape)
@@ -88,7 +79,8 @@ def define_out_variant(operator: Registration) -> internals.Op:
 
     def functionalize(*arguments: Any) -> None:
         with torch.no_grad():
-            copy_into(spec.name, arguments[-1], operator.op(*arguments[:-1]))
+            fake(*arguments)
+            arguments[-1].copy_(operator.op(*arguments[:-1]))
 
     def skip_autograd(keyset: Any, *arguments: Any) -> None:
         internals.redispatch_below_autograd(definition.op, keyset, arguments)

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from .. import torch_internals as internals
 from . import autograd
-from . import torch_internals as internals
 from .registration import Registration
 
 _PROTOCOL = ("forward", "setup_context", "backward", "vjp", "jvp", "vmap")
@@ -34,6 +34,11 @@ class _OperatorFunction(torch.autograd.Function):
         return cls.forward(*arguments, **named)
 
 
+def _of_tensors(ctx: Any, values: Sequence[Any]) -> list[Any]:
+    pairs = zip(ctx.places, ctx.operator.spec.inputs, strict=False)
+    return [values[place] for place, argument in pairs if argument.dims is not None]
+
+
 def function_base(resolve: Resolver) -> type[torch.autograd.Function]:
     class Function(_OperatorFunction):
         @staticmethod
@@ -48,18 +53,22 @@ def function_base(resolve: Resolver) -> type[torch.autograd.Function]:
             ctx.operator = operator
             if operator.spec.gradient == "none":
                 ctx.mark_non_differentiable(*(output if isinstance(output, tuple) else [output]))
-            wanted = tuple(operator.split(ctx.needs_input_grad)[0])
+            # An absent input has no place among the operator's, and a default none among these.
+            ctx.places = [i for i, value in enumerate(inputs) if value is not None]
+            ctx.count = len(inputs)
+            wanted = tuple(_of_tensors(ctx, ctx.needs_input_grad))
             autograd.save(ctx, operator.rules(scalars), tensors, wanted)
 
         @staticmethod
         def backward(ctx: Any, *upstream: Tensor) -> Any:
-            wanted, of_scalars = ctx.operator.split(ctx.needs_input_grad)
+            wanted = _of_tensors(ctx, ctx.needs_input_grad)
             gradients = ctx.rules.vjp(ctx.saved_tensors, upstream, wanted)
-            return tuple(ctx.operator.join(gradients, [None] * len(of_scalars)))
+            found = dict(zip(_of_tensors(ctx, range(ctx.count)), gradients, strict=True))
+            return tuple(map(found.get, range(ctx.count)))
 
         @staticmethod
         def jvp(ctx: Any, *tangents: Any) -> Any:
-            return autograd.push_forward(ctx, ctx.operator.split(tangents)[0])
+            return autograd.push_forward(ctx, _of_tensors(ctx, tangents))
 
         @staticmethod
         def vmap(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> Any:

@@ -1,0 +1,1 @@
+"""What torch sees of an operator: its ops, derivatives, batching and sharding."""

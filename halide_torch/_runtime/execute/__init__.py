@@ -1,0 +1,1 @@
+"""Validates a call, finds its kernels, and leaves the launcher a plan for it."""

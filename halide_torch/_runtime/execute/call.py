@@ -1,0 +1,226 @@
+"""Makes the plan for a call of a new geometry: which kernels run, and on what."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ... import _C
+from ..._spec.operators import (
+    Arrangement,
+    DerivativePath,
+    KernelId,
+    Layout,
+    OperatorSpec,
+    batch_symbol,
+    bits_of,
+    mask_of,
+    masked,
+    order_of,
+)
+from .batches import flattened
+from .kernels import KernelSource, cpu_variant
+from .launch import Launch, RejectedSizes, Step, is_packed
+from .validation import (
+    Results,
+    check_scalars,
+    check_storage,
+    describe_results,
+    dtype_name,
+    empty_outputs,
+)
+
+Function: TypeAlias = Callable[[Sequence[Tensor], Sequence[float]], list[Tensor]]
+Planned: TypeAlias = "tuple[_C.Plan | Function, list[Tensor]]"  # With this call's results.
+
+META = torch.device("meta")
+_SHORT_ROW = 16
+
+
+class Runner(Protocol):
+    spec: OperatorSpec
+    source: KernelSource
+
+    @property
+    def derivative(self) -> Callable[[DerivativePath], OperatorSpec]: ...
+
+    def run(
+        self, tensors: Sequence[Tensor], scalars: Sequence[float], path: DerivativePath
+    ) -> list[Tensor]: ...
+
+
+class Call:
+    """One that has no plan yet."""
+
+    def __init__(
+        self,
+        executor: Runner,
+        tensors: Sequence[Tensor],
+        scalars: Sequence[float],
+        path: DerivativePath,
+    ) -> None:
+        self._executor, self.tensors, self.scalars = executor, tensors, scalars
+        self._given = given = executor.derivative(path)
+        self.results: Results = describe_results(given, tensors, scalars)
+        for argument, tensor in zip(given.tensors, tensors, strict=True):
+            check_storage(given.name, argument.name, tensor)
+        check_scalars(given, scalars)
+        self.path = path or given.own_batch  # That of its kernels.
+        self.batch = self.results.batch if self.path != path else None
+        self.spec = spec = executor.derivative(self.path)
+        self.dtype: torch.dtype = getattr(torch, spec.kernel_dtype(dtype_name(self.results.dtype)))
+        self.sizes = dict(self.results.sizes)
+        if self.batch is not None:
+            self.sizes[batch_symbol(self.path)] = torch.Size(self.batch).numel()
+        # An upstream gradient's dimension may be an expression, such as N - 2.
+        for argument, tensor in [] if spec.pointwise else zip(given.tensors, tensors, strict=True):
+            pairs = zip(reversed(argument.dims or ()), reversed(tensor.shape), strict=False)
+            self.sizes |= {dimension: 0 for dimension, size in pairs if not size}
+        for name in spec.shape_ints:
+            if self.sizes[name] < 1:
+                del self.sizes[name]
+
+    def wanted(self, path: DerivativePath) -> KernelId:
+        target = "cuda" if self.results.device.type == "cuda" else cpu_variant()
+        return KernelId(self.spec.key, path, dtype_name(self.dtype), target)
+
+    def finals(self) -> list[Tensor]:
+        """Its results, on the meta device."""
+        return empty_outputs(self._given, self.tensors, self.results, self.results.dtype, META)
+
+    def nothing_flows_back(self) -> bool:
+        if not order_of(self.path):
+            return False
+        last = max(position for position, step in enumerate(self.path) if step > 0)
+        known = len(self._executor.derivative(self.path[:last]).tensors)
+        return not any(tensor.numel() for tensor in self.tensors[known:])
+
+    def steps(self, outputs: Sequence[Tensor]) -> list[Step]:
+        """One kernel for all the outputs, or one for each gradient."""
+        source, path, sizes = self._executor.source, self.path, self.sizes
+        fused = source.fuses_gradients or source.has(self.wanted(path), sizes)
+        if len(outputs) == 1 or not order_of(path) or (fused and all(map(Tensor.numel, outputs))):
+            kernel = source.find(self.wanted(path), sizes, self.layout(outputs))
+            return [Step(kernel, range(len(outputs)))]
+        last = max(position for position, step in enumerate(path) if step > 0)
+        return [
+            Step(source.find(self.wanted((*path[:last], bit, *path[last + 1 :])), sizes, ()), [i])
+            for i, bit in enumerate(bits_of(path[last]))
+            if outputs[i].numel()
+        ]
+
+    def layout(self, outputs: Sequence[Tensor]) -> Layout:
+        if self.spec.pointwise:
+            return ()
+        # Their geometry alone is wanted, and flattening a batch may take a copy.
+        given = (
+            torch.empty_strided(t.shape, t.stride(), device=META) for t in (*self.tensors, *outputs)
+        )
+        layout = tuple(
+            _arrangement(_viewed(self._given, self.batch, i, tensor))
+            for i, tensor in enumerate(given)
+        )
+        usual = all(a.order == tuple(sorted(a.order)) for a in layout)
+        return () if usual and not any(a.packed for a in layout[: len(self.tensors)]) else layout
+
+    def launch(self, steps: Sequence[Step], outputs: Sequence[Tensor]) -> Launch:
+        device, view = self.results.device, functools.partial(_viewed, self._given, self.batch)
+        return Launch(self.spec, steps, self.dtype, device, self.tensors, outputs, view)
+
+    def planned(self, finals: Sequence[Tensor]) -> Planned:
+        outputs = empty_outputs(self._given, self.tensors, self.results, self.dtype, META)
+        if self.batch is not None and len(self.batch) != 1:  # So that they can be flattened.
+            outputs = _contiguous(outputs)
+        steps = self.steps(outputs)
+        if not self.spec.pointwise and not steps[0].kernel.layout:
+            outputs = _contiguous(outputs)
+        kept = list(range(len(outputs)))
+        if any(step.kernel.traits.all_gradients for step in steps):
+            steps, outputs, kept = self._with_every_gradient(steps)
+        try:
+            return self._run(steps, outputs, kept, finals)
+        except RejectedSizes:
+            if not (fallback := steps[0].kernel.fallback):
+                raise
+        return self._run([steps[0]._replace(kernel=fallback)], outputs, kept, finals)
+
+    def _with_every_gradient(
+        self, steps: Sequence[Step]
+    ) -> tuple[list[Step], list[Tensor], list[int]]:
+        """Its schedule ties them together, so those that nobody wants are computed and dropped."""
+        primal = self._executor.spec.tensors
+        floating = [argument for argument in primal if argument.floating]
+        spec = self._executor.derivative((mask_of(argument.floating for argument in primal),))
+        results = describe_results(spec, self.tensors, self.scalars)
+        every = empty_outputs(spec, self.tensors, results, self.dtype, META)
+        every = every if spec.pointwise else _contiguous(every)
+        kernel = next(step.kernel for step in steps if step.kernel.traits.all_gradients)
+        kept = [floating.index(argument) for argument in masked(primal, self.path[0])]
+        return [Step(kernel, range(len(every)))], every, kept
+
+    def _run(
+        self,
+        steps: Sequence[Step],
+        outputs: Sequence[Tensor],
+        kept: Sequence[int],
+        finals: Sequence[Tensor],
+    ) -> Planned:
+        if len(steps) > 1 and any(step.kernel.tables for step in steps):
+            return self._one_by_one()
+        launch = self.launch(steps, outputs)
+        prepared, launch.prepared = launch.prepared, []
+
+        def finish(written: Sequence[Tensor]) -> list[Tensor]:
+            return [as_final(written[i], final) for i, final in zip(kept, finals, strict=True)]
+
+        def converting(tensors: Sequence[Tensor], scalars: Sequence[float]) -> list[Tensor]:
+            return finish(launch.native.launch(launch.prepare(tensors), scalars, ()))
+
+        written = launch.native.launch(prepared, self.scalars, ())
+        results = finish(written)
+        direct = launch.takes_them_as_they_are and list(map(id, results)) == list(map(id, written))
+        return launch.native if direct else converting, results
+
+    def _one_by_one(self) -> Planned:
+        """Each gradient's kernel has tables of its own."""
+        executor, path = self._executor, self.path
+        last = max(position for position, step in enumerate(path) if step > 0)
+        paths = [(*path[:last], bit, *path[last + 1 :]) for bit in bits_of(path[last])]
+
+        def each(tensors: Sequence[Tensor], scalars: Sequence[float]) -> list[Tensor]:
+            return [executor.run(tensors, scalars, path)[0] for path in paths]
+
+        return each, each(self.tensors, self.scalars)
+
+
+def _viewed(
+    spec: OperatorSpec, batch: Sequence[int] | None, position: int, tensor: Tensor
+) -> Tensor:
+    if batch is None:
+        return tensor
+    return flattened(tensor, (*spec.tensors, *spec.outputs)[position], batch)
+
+
+def _arrangement(tensor: Tensor) -> Arrangement:
+    """By its strides, if some other dimension than the last is dense."""
+    order = tuple(range(tensor.dim()))
+    long = [dim for dim in order if tensor.shape[dim] > 1]
+    if long and tensor.stride(long[-1]) > 1 and any(tensor.stride(dim) == 1 for dim in long):
+        strides = {dim: tensor.stride(dim) for dim in long if tensor.stride(dim)}
+        order = tuple(sorted(order, key=lambda dim: -strides.get(dim, 2**63)))
+    moved = tensor.permute(order)
+    return Arrangement(order, is_packed(moved) and 1 < moved.shape[-1] <= _SHORT_ROW)
+
+
+def _contiguous(outputs: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.empty_like(output, memory_format=torch.contiguous_format) for output in outputs]
+
+
+def as_final(tensor: Tensor, final: Tensor) -> Tensor:
+    """In the dtype and layout that fake tensors promise."""
+    pairs = zip(tensor.stride(), final.stride(), tensor.shape, strict=True)
+    if tensor.dtype == final.dtype and all(a == b or size < 2 for a, b, size in pairs):
+        return tensor
+    return torch.empty_like(final, device=tensor.device).copy_(tensor)

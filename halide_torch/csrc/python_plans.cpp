@@ -1,0 +1,273 @@
+#include "python_plans.h"
+
+#include <algorithm>
+
+namespace py = pybind11;
+
+namespace halide_torch {
+namespace {
+
+constexpr uintptr_t kVectorBytes = 16;
+
+struct Torch {
+  py::object capsule_from_tensor, tensor_from_capsule, has_storage, is_grad_enabled;
+  py::tuple plain_types;
+  py::object requires_grad, is_nested, is_neg;  // Names.
+};
+const Torch* torch;  // Never freed, since the interpreter may be gone by then.
+
+py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+bool is_true(PyObject* result) { return checked(result).ptr() == Py_True; }
+
+OwnedTensor handle_of(py::handle tensor) {
+  const py::object capsule =
+      checked(PyObject_CallOneArg(torch->capsule_from_tensor.ptr(), tensor.ptr()));
+  return OwnedTensor(static_cast<TensorHandle>(PyCapsule_GetPointer(capsule.ptr(), nullptr)));
+}
+
+py::object tensor_of(const OwnedTensor& handle) {
+  const py::object capsule = checked(PyCapsule_New(handle.get(), nullptr, nullptr));
+  return checked(PyObject_CallOneArg(torch->tensor_from_capsule.ptr(), capsule.ptr()));
+}
+
+const void* data_of(const OwnedTensor& tensor) {
+  const void* data = nullptr;
+  torch_cpu().torch_get_const_data_ptr(tensor.get(), &data);
+  return data;
+}
+
+// False for a tensor that is sparse, nested or a transform's wrapper.
+bool is_strided(py::handle tensor) {
+  return is_true(PyObject_CallOneArg(torch->has_storage.ptr(), tensor.ptr())) &&
+         !is_true(PyObject_GetAttr(tensor.ptr(), torch->is_nested.ptr()));
+}
+
+py::list run_plan(const PythonPlan& native, const std::vector<const void*>& data,
+                  const std::vector<Number>& scalars, std::vector<OwnedTensor> results) {
+  results.resize(native.plan.outputs.size());
+  try {
+    const py::gil_scoped_release released;
+    native.plan.run(data.data(), scalars.data(), scalars.size(), results.data());
+  } catch (const KernelError& error) {
+    native.fail(error.cause, error.what(), error.bytes);
+    throw;
+  }
+  py::list list(results.size());
+  for (size_t i = 0; i < results.size(); ++i) {
+    PyList_SET_ITEM(list.ptr(), i, tensor_of(results[i]).release().ptr());
+  }
+  return list;
+}
+
+template <typename Items>
+py::list list_of(const Items& items) {
+  py::list list;
+  for (const py::handle item : items) list.append(item);
+  return list;
+}
+
+}  // namespace
+
+void bind_to_torch(py::handle internals) {
+  const auto name = [](const char* text) { return checked(PyUnicode_InternFromString(text)); };
+  torch = new Torch{internals.attr("capsule_from_tensor"),
+                    internals.attr("tensor_from_capsule"),
+                    internals.attr("has_storage"),
+                    internals.attr("is_grad_enabled"),
+                    internals.attr("PLAIN_TYPES"),
+                    name("requires_grad"),
+                    name("is_nested"),
+                    name("is_neg")};
+}
+
+int32_t dtype_of(py::handle tensor) {
+  int32_t dtype = 0;
+  torch_cpu().aoti_torch_get_dtype(handle_of(tensor).get(), &dtype);
+  return dtype;
+}
+
+py::list PythonPlan::launch(const py::sequence& tensors, const py::sequence& scalars,
+                            const py::sequence& outputs) const {
+  std::vector<const void*> data;
+  std::vector<Number> numbers;
+  std::vector<OwnedTensor> results;
+  for (const py::handle tensor : tensors) data.push_back(data_of(handle_of(tensor)));
+  for (const py::handle scalar : scalars) {
+    numbers.push_back(PyLong_Check(scalar.ptr()) ? Number(scalar.cast<int64_t>())
+                                                 : Number(scalar.cast<double>()));
+  }
+  for (const py::handle output : outputs) results.push_back(handle_of(output));
+  if (data.size() != plan.inputs.size()) throw py::type_error("wrong number of tensors");
+  return run_plan(*this, data, numbers, std::move(results));
+}
+
+struct Plans::Call {
+  explicit Call(size_t count) {
+    tensors.reserve(count);
+    handles.reserve(count);
+    data.reserve(count);
+    key.reserve(16 * count);
+  }
+
+  Call(const py::sequence& given_tensors, const py::sequence& given_scalars)
+      : Call(given_tensors.size()) {
+    // The sequences keep their items alive.
+    for (const py::handle tensor : given_tensors) tensors.push_back(tensor);
+    for (const py::handle scalar : given_scalars) scalars.push_back(scalar);
+  }
+
+  std::vector<py::handle> tensors, scalars;
+  std::vector<OwnedTensor> handles;
+  std::vector<const void*> data;
+  std::vector<Number> numbers;
+  Sizes key;
+};
+
+Plans::Plans(std::string kinds, std::vector<std::pair<int64_t, int64_t>> limits, py::tuple modes,
+             py::object context, size_t most)
+    : kinds_(std::move(kinds)),
+      limits_(std::move(limits)),
+      modes_(std::move(modes)),
+      context_(std::move(context)),
+      most_(most) {}
+
+Plans::Needs Plans::needs(const Call& call) const {
+  for (const py::handle mode : modes_) {
+    if (PyObject_IsTrue(checked(PyObject_CallNoArgs(mode.ptr())).ptr())) return Needs::kDispatcher;
+  }
+  bool differentiable = false;
+  for (const py::handle tensor : call.tensors) {
+    const auto matches = [&](py::handle type) { return py::type::handle_of(tensor).is(type); };
+    if (std::none_of(torch->plain_types.begin(), torch->plain_types.end(), matches) ||
+        is_true(PyObject_CallMethodNoArgs(tensor.ptr(), torch->is_neg.ptr()))) {
+      return Needs::kDispatcher;
+    }
+    differentiable =
+        differentiable || is_true(PyObject_GetAttr(tensor.ptr(), torch->requires_grad.ptr()));
+  }
+  const bool records = differentiable && is_true(PyObject_CallNoArgs(torch->is_grad_enabled.ptr()));
+  return records ? Needs::kGradient : Needs::kNothing;
+}
+
+// False for a call that can have no plan.
+bool Plans::describe(Call& call) const {
+  const TorchCpu& abi = torch_cpu();
+  const size_t tensor_count = std::count(kinds_.begin(), kinds_.end(), 't');
+  if (call.tensors.size() != tensor_count || call.scalars.size() != kinds_.size() - tensor_count) {
+    return false;
+  }
+  for (const py::handle tensor : call.tensors) {
+    if (!is_strided(tensor)) return false;
+    const TensorHandle handle = call.handles.emplace_back(handle_of(tensor)).get();
+    int64_t rank = 0, *sizes = nullptr, *strides = nullptr;
+    int32_t dtype = 0, device_type = 0, device = 0;
+    if (abi.aoti_torch_get_dim(handle, &rank) || abi.aoti_torch_get_sizes(handle, &sizes) ||
+        abi.aoti_torch_get_strides(handle, &strides) || abi.aoti_torch_get_dtype(handle, &dtype) ||
+        abi.aoti_torch_get_device_type(handle, &device_type) ||
+        abi.aoti_torch_get_device_index(handle, &device)) {
+      return false;
+    }
+    const void* data = call.data.emplace_back(data_of(call.handles.back()));
+    // No address, as an efficient zero tensor has none, is a geometry of its own.
+    const int64_t place = data ? reinterpret_cast<uintptr_t>(data) % kVectorBytes != 0 : -1;
+    call.key.insert(call.key.end(), {rank, dtype, device_type, device, place});
+    call.key.insert(call.key.end(), sizes, sizes + rank);
+    call.key.insert(call.key.end(), strides, strides + rank);
+  }
+  auto limits = limits_.begin();
+  for (const char kind : kinds_) {
+    if (kind == 't') continue;
+    PyObject* scalar = call.scalars[call.numbers.size()].ptr();
+    if (kind == 'f' && PyFloat_Check(scalar)) {
+      call.numbers.emplace_back(PyFloat_AS_DOUBLE(scalar));
+      continue;
+    }
+    if (kind == 'b' ? !PyBool_Check(scalar) : !PyLong_Check(scalar)) return false;
+    int overflow = 0;
+    const int64_t whole = PyLong_AsLongLongAndOverflow(scalar, &overflow);
+    if (overflow) return false;
+    if (kind == 'i' || kind == 's') {
+      const auto [least, greatest] = *limits++;
+      if (whole < least || whole > greatest) return false;
+    }
+    if (kind == 's') call.key.push_back(whole);
+    call.numbers.emplace_back(whole);
+  }
+  if (!context_.is_none()) call.key.push_back(py::hash(context_()));
+  return true;
+}
+
+py::object Plans::run(Call& call) const {
+  const auto found = entries_.find(call.key);
+  if (found == entries_.end()) return py::none();
+  const auto& [plan, native, sizes] = found->second;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    const auto [element_bytes, span] = sizes[i];
+    int64_t offset = 0, held = 0;
+    torch_cpu().aoti_torch_get_storage_offset(call.handles[i].get(), &offset);
+    torch_cpu().aoti_torch_get_storage_size(call.handles[i].get(), &held);
+    if (span && (offset + span) * element_bytes > held) return py::none();
+  }
+  const py::object kept = plan;  // Another thread may clear the table meanwhile.
+  if (native) return run_plan(*native, call.data, call.numbers, {});
+  return kept(list_of(call.tensors), list_of(call.scalars));
+}
+
+py::object Plans::run(const py::sequence& tensors, const py::sequence& scalars, bool unseen) const {
+  Call call(tensors, scalars);
+  if ((unseen && needs(call) != Needs::kNothing) || !describe(call)) return py::none();
+  return run(call);
+}
+
+void Plans::remember(const py::sequence& tensors, const py::sequence& scalars, py::object plan,
+                     std::vector<std::pair<int64_t, int64_t>> sizes) {
+  Call call(tensors, scalars);
+  if (!describe(call)) return;
+  const auto* native = py::isinstance<PythonPlan>(plan) ? plan.cast<const PythonPlan*>() : nullptr;
+  // Freeing a plan can run Python, so the table is in order before any is freed.
+  std::map<Sizes, Entry> dropped;
+  if (entries_.size() >= most_) dropped.swap(entries_);
+  entries_.try_emplace(std::move(call.key), Entry{std::move(plan), native, std::move(sizes)});
+}
+
+py::object Plans::shortcut(std::shared_ptr<const Plans> plans, py::object record) {
+  using Bound = std::pair<std::shared_ptr<const Plans>, py::object>;
+  const auto call_it = [](PyObject* self, PyObject* const* given, Py_ssize_t count) -> PyObject* {
+    try {
+      const auto& [plans, record] = *static_cast<const Bound*>(PyCapsule_GetPointer(self, nullptr));
+      if (static_cast<size_t>(count) != plans->kinds_.size()) Py_RETURN_NONE;
+      Call call(count);
+      for (Py_ssize_t i = 0; i < count; ++i) {
+        (plans->kinds_[i] == 't' ? call.tensors : call.scalars).emplace_back(given[i]);
+      }
+      const Needs needs = plans->needs(call);
+      if (needs == Needs::kDispatcher || !plans->describe(call)) Py_RETURN_NONE;
+      if (needs == Needs::kGradient) {
+        if (!plans->entries_.count(call.key)) Py_RETURN_NONE;
+        return record(list_of(call.tensors), list_of(call.scalars)).release().ptr();
+      }
+      const py::object results = plans->run(call);
+      if (results.is_none()) Py_RETURN_NONE;
+      return PyList_GET_SIZE(results.ptr()) == 1 ? Py_NewRef(PyList_GET_ITEM(results.ptr(), 0))
+                                                 : PyList_AsTuple(results.ptr());
+    } catch (py::error_already_set& error) {
+      error.restore();
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return nullptr;
+  };
+  // A plain C function, since pybind11's own dispatch would add a tenth to the call.
+  static PyMethodDef method = {
+      "shortcut", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(+call_it)),
+      METH_FASTCALL, nullptr};
+  const py::capsule self(new Bound(std::move(plans), std::move(record)),
+                         [](void* bound) { delete static_cast<Bound*>(bound); });
+  return checked(PyCFunction_New(&method, self.ptr()));
+}
+
+}  // namespace halide_torch
