@@ -139,7 +139,7 @@ def measure_machine() -> Machine:
 EAGER_FREE = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
-def _peak_bytes(call: Call) -> int:
+def peak_bytes(call: Call) -> int:
     """The growth in resident memory, which also sees buffers that torch does not allocate."""
 
     def high_water() -> int:
@@ -162,15 +162,12 @@ def measure_memory() -> list[tuple[Result, int]]:
         inputs = case.inputs(*SQUARE)
         eager, compiled = (
             min(
-                (
-                    Entry(name, _peak_bytes(call))
-                    for name, call in _baselines(case, inputs, True, c)
-                ),
+                (Entry(name, peak_bytes(call)) for name, call in _baselines(case, inputs, True, c)),
                 key=lambda entry: entry.amount,
             )
             for c in (False, True)
         )
-        ours = _peak_bytes(_call(case.ours, inputs, True))
-        large = _peak_bytes(_call(case.ours, case.inputs(*TEN_TIMES), True))
+        ours = peak_bytes(_call(case.ours, inputs, True))
+        large = peak_bytes(_call(case.ours, case.inputs(*TEN_TIMES), True))
         results.append((Result(case.name, True, ours, eager, compiled), large))
     return results

@@ -49,6 +49,7 @@ class Plans:
         scalars: Sequence[float],
         plan: Plan | Callable[[Sequence[Tensor], Sequence[float]], list[Tensor]],
         sizes: Sequence[tuple[int, int]],
+        fixed: Sequence[int],
         /,
     ) -> None: ...
     def run(

@@ -32,6 +32,7 @@ def opcheck_cases(new):
     for op in (ops.add_derivative.default, ops.mul_derivative.default):
         yield op, ([a, b, new(4, 3)], [0b11], 0)
     yield ops.muladd_derivative.default, ([a, b, new(4, 3)], 0.5, [0b01], 0)
+    yield ops.muladd_derivative.traced, ([a, b], torch.tensor(0.5, dtype=torch.float64), [], 0)
     yield ops.muladd_Tensor_derivative.default, ([a, b, c], [], 0)
     yield ops.add_out.default, (a, b, out)
     yield ops.mul_out.default, (a, b, out)

@@ -254,11 +254,25 @@ def test_each_gradient_alone_equals_it_among_all(operator, device):
         assert torch.equal(leaves[index].grad.cpu(), expected.cpu())
 
 
-def test_second_derivatives_raise(operator):
-    inputs = [tensor.requires_grad_() for tensor in operator.small_inputs()]
-    gradients = torch.autograd.grad(operator(*inputs).square().sum(), inputs, create_graph=True)
-    with pytest.raises(RuntimeError, match=operator.name):
-        gradients[0].square().sum().backward()
+@pytest.mark.compiler
+def test_second_derivatives_and_forward_mode(operator):
+    inputs = operator.small_inputs(dtype=torch.float64)
+
+    def results(function):
+        def of_first(first):
+            return function(first, *inputs[1:])
+
+        leaf = inputs[0].clone().requires_grad_()
+        (gradient,) = torch.autograd.grad(of_first(leaf).square().sum(), leaf, create_graph=True)
+        (second,) = torch.autograd.grad(gradient.square().sum(), leaf)
+        return second, torch.autograd.functional.jvp(of_first, inputs[0], inputs[0].cos())[1]
+
+    ours = results(operator)
+    if operator is SLICE:  # grid_sample has no second derivative, but it is linear in the grid.
+        tangent = operator(inputs[0].cos(), *inputs[1:])
+        assert_all_close(ours[1:], [tangent], TOLERANCE[torch.float64])
+        return
+    assert_all_close(ours, results(operator.reference), TOLERANCE[torch.float64])
 
 
 # Layouts, types and repeatability

@@ -1,6 +1,7 @@
 """The extension's operators, and add, mul and muladd as Python functions."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -17,8 +18,11 @@ Operand: TypeAlias = Tensor | float
 
 LIBRARY = LoadedLibrary(_C.builtin_library())
 OPERATORS: dict[str, Registration] = {}
+_KERNELS = Path(__file__).parents[1] / "ops" / "_kernels"  # Only a published wheel has these.
 OPERATORS |= {
-    spec.key: Registration("halide_torch", spec, PackagedKernels(spec, LIBRARY), OPERATORS)
+    spec.key: Registration(
+        "halide_torch", spec, PackagedKernels(spec, LIBRARY, _KERNELS), OPERATORS
+    )
     for spec in LIBRARY.manifest.operators
 }
 _ADD, _MUL = OPERATORS["add"], OPERATORS["mul"]

@@ -53,6 +53,10 @@ MODE_CHECKS = (
 )
 
 
+def is_traced() -> bool:
+    return bool(transforms_active() or _C._len_torch_dispatch_stack() or _C._is_tracing())
+
+
 def unpack_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
     """Names the level, since a compiled graph enters it without telling Python."""
     primal, tangent = torch._unpack_dual(tensor, 0)

@@ -18,11 +18,11 @@ from .._compiler.build.interpreter import plain_values
 from .._compiler.build.kernels import KernelRequest
 from .._compiler.frontend.declaration import Declaration
 from .._spec.operators import Argument, Constant, mask_of
-from .._spec.sizes import SizeClasses
+from .._spec.sizes import Specialties
 from .dispatch.registration import Registration
 from .execute.batches import flattened
 from .execute.call import META, Call
-from .execute.compiled import CompiledKernels
+from .execute.compiled import CompiledKernels, specialized
 from .execute.validation import Results, describe_results, dtype_name, dtype_of
 from .operator import Operator
 from .trials import Trial
@@ -57,11 +57,9 @@ def passes_of(member: Registration, arguments: Sequence[Any]) -> list[tuple[Kern
         calls.append(Call(executor, [*tensors, *upstream], scalars, (*path, mask)))
     requests = []
     for call in calls:
-        size_class = SizeClasses().of(call.sizes)
-        layout = call.layout(call.finals()) if size_class and declaration.is_free_form else ()
-        requests.append(
-            KernelRequest(declaration, call.wanted(call.path), size_class=size_class, layout=layout)
-        )
+        given_layout = call.layout(call.finals())
+        specialty, layout = specialized(declaration, Specialties(), call.measures, given_layout)
+        requests.append(KernelRequest(declaration, call.wanted(call.path), *specialty, layout))
     return list(zip(requests, calls, strict=True))
 
 
@@ -90,7 +88,12 @@ class _DeclaredOperator(Operator):
         answers = tuner.tune([(r, Trial.of(call, r.layout)) for r, call in passes])
         formula = first_use.formula_of(source.declaration, dtype)
         schedule = schedule_files.TunedSchedule(
-            formula, forward.results.device.type, dtype, request.size_class, answers
+            formula,
+            forward.results.device.type,
+            dtype,
+            request.size_class,
+            answers,
+            request.constants,
         )
         source.restart(replace(source.declaration, tuned=(schedule, *source.declaration.tuned)))
         member.executor.forget_plans()

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 # Covers this module's JSON, csrc/library.h and the order of a kernel's parameters. Version 2 adds
-# tables, and version 3 the fields that have defaults. A library is written as the lowest version
-# that can hold it. A run time passes over keys that it does not know, such as "programs".
+# tables. Version 3 adds the fields that have defaults, and kernels that stand in for others.
 FORMAT_VERSION = 3
 
 HALF_DTYPES = ("float16", "bfloat16")
@@ -22,6 +21,9 @@ POINTWISE = ("...",)
 # tensors whose bits it sets. A negative one gives those, and every output, a leading dimension.
 DerivativePath: TypeAlias = tuple[int, ...]
 Constant: TypeAlias = bool | int | float | str
+
+# A CPU that has one of these has those before it.
+CPU_VARIANTS = ("baseline", "avx2", "avx512")
 
 _Item = TypeVar("_Item")
 
@@ -41,6 +43,16 @@ def order_of(path: DerivativePath) -> int:
 def batch_symbol(path: DerivativePath) -> str:
     """Of the dimension that its last step adds."""
     return f"_batch{len(path) - order_of(path)}"
+
+
+def with_gradients(path: DerivativePath, mask: int) -> DerivativePath:
+    """With another mask at its last derivative."""
+    last = last_derivative(path)
+    return (*path[:last], mask, *path[last + 1 :])
+
+
+def last_derivative(path: DerivativePath) -> int:
+    return max(position for position, step in enumerate(path) if step > 0)
 
 
 def masked(items: Sequence[_Item], mask: int) -> list[_Item]:
@@ -213,25 +225,6 @@ class ProgramId(NamedTuple):
     target: str
 
 
-def _as_json(value: Any) -> Any:
-    """Without the fields that have their defaults, which earlier versions do not know."""
-    if isinstance(value, Argument | OperatorSpec):
-        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return {
-            f.name: _as_json(v) for f, v in fields if (type(v), v) != (type(f.default), f.default)
-        }
-    return list(map(_as_json, value)) if isinstance(value, tuple) else value
-
-
-def _needs_version_3(spec: OperatorSpec) -> bool:
-    items: tuple[Any, ...] = (spec, *spec.inputs, *spec.outputs)
-    return any(
-        field.default is not dataclasses.MISSING and field.name in _as_json(item)
-        for item in items
-        for field in dataclasses.fields(item)
-    )
-
-
 @dataclass
 class Manifest:
     operators: list[OperatorSpec]
@@ -243,16 +236,12 @@ class Manifest:
     self_scheduled: list[str] = dataclasses.field(default_factory=list)  # Operators, by key.
     docs: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    @property
-    def format_version(self) -> int:
-        return 3 if any(map(_needs_version_3, self.operators)) else 2 if self.tables else 1
-
     def to_json(self) -> str:
         texts = list(dict.fromkeys(self.programs.values()))
         return json.dumps(
             {
-                "format": self.format_version,
-                "operators": list(map(_as_json, self.operators)),
+                "format": FORMAT_VERSION,
+                "operators": list(map(dataclasses.asdict, self.operators)),
                 "kernels": list(self.kernels.items()),
                 "refusals": list(self.refusals.items()),
                 "tables": list(self.tables.items()),

@@ -190,21 +190,29 @@ bool Plans::describe(Call& call) const {
     int overflow = 0;
     const int64_t whole = PyLong_AsLongLongAndOverflow(scalar, &overflow);
     if (overflow) return false;
-    if (kind == 'i' || kind == 's') {
+    if (kind == 'i') {
       const auto [least, greatest] = *limits++;
       if (whole < least || whole > greatest) return false;
     }
-    if (kind == 's') call.key.push_back(whole);
     call.numbers.emplace_back(whole);
   }
   if (!context_.is_none()) call.key.push_back(py::hash(context_()));
   return true;
 }
 
+const Plans::Entry* Plans::find(const Call& call) const {
+  const auto holds = [&](const auto& fixed) { return call.numbers[fixed.first] == fixed.second; };
+  for (auto [entry, end] = entries_.equal_range(call.key); entry != end; ++entry) {
+    const auto& fixed = entry->second.fixed;
+    if (std::all_of(fixed.begin(), fixed.end(), holds)) return &entry->second;
+  }
+  return nullptr;
+}
+
 py::object Plans::run(Call& call) const {
-  const auto found = entries_.find(call.key);
-  if (found == entries_.end()) return py::none();
-  const auto& [plan, native, sizes] = found->second;
+  const Entry* entry = find(call);
+  if (!entry) return py::none();
+  const auto& [plan, native, sizes, fixed] = *entry;
   for (size_t i = 0; i < sizes.size(); ++i) {
     const auto [element_bytes, span] = sizes[i];
     int64_t offset = 0, held = 0;
@@ -224,14 +232,17 @@ py::object Plans::run(const py::sequence& tensors, const py::sequence& scalars, 
 }
 
 void Plans::remember(const py::sequence& tensors, const py::sequence& scalars, py::object plan,
-                     std::vector<std::pair<int64_t, int64_t>> sizes) {
+                     std::vector<std::pair<int64_t, int64_t>> sizes,
+                     const std::vector<size_t>& fixed) {
   Call call(tensors, scalars);
-  if (!describe(call)) return;
+  if (!describe(call) || find(call)) return;
   const auto* native = py::isinstance<PythonPlan>(plan) ? plan.cast<const PythonPlan*>() : nullptr;
+  Entry entry{std::move(plan), native, std::move(sizes), {}};
+  for (const size_t scalar : fixed) entry.fixed.emplace_back(scalar, call.numbers.at(scalar));
   // Freeing a plan can run Python, so the table is in order before any is freed.
-  std::map<Sizes, Entry> dropped;
+  decltype(entries_) dropped;
   if (entries_.size() >= most_) dropped.swap(entries_);
-  entries_.try_emplace(std::move(call.key), Entry{std::move(plan), native, std::move(sizes)});
+  entries_.emplace(std::move(call.key), std::move(entry));
 }
 
 py::object Plans::shortcut(std::shared_ptr<const Plans> plans, py::object record) {
@@ -247,7 +258,7 @@ py::object Plans::shortcut(std::shared_ptr<const Plans> plans, py::object record
       const Needs needs = plans->needs(call);
       if (needs == Needs::kDispatcher || !plans->describe(call)) Py_RETURN_NONE;
       if (needs == Needs::kGradient) {
-        if (!plans->entries_.count(call.key)) Py_RETURN_NONE;
+        if (!plans->find(call)) Py_RETURN_NONE;
         return record(list_of(call.tensors), list_of(call.scalars)).release().ptr();
       }
       const py::object results = plans->run(call);

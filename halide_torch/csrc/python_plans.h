@@ -24,16 +24,18 @@ struct PythonPlan {
 // The plans of one pass of an operator, by its tensors' shapes, strides, dtypes and devices.
 class Plans {
  public:
-  // `kinds` has a letter for each argument: t(ensor), f(loat), b(ool), i(nt), or s for an int that
-  // shapes depend on. `limits` has each int's range. While any of `modes` returns true, something
+  // `kinds` has a letter for each argument: t(ensor), f(loat), b(ool) or i(nt).
+  // `limits` has each int's range. While any of `modes` returns true, something
   // watches or transforms calls. `context`, unless None, returns what else a plan depends on.
   Plans(std::string kinds, std::vector<std::pair<int64_t, int64_t>> limits, pybind11::tuple modes,
         pybind11::object context, size_t most);
 
   // `plan` is a PythonPlan, or a function of the tensors and scalars. `sizes` has each tensor's
-  // element size and span, by which a storage that has shrunk is noticed.
+  // element size and span, by which a storage that has shrunk is noticed. The plan holds only for
+  // the present values of the `fixed` scalars.
   void remember(const pybind11::sequence& tensors, const pybind11::sequence& scalars,
-                pybind11::object plan, std::vector<std::pair<int64_t, int64_t>> sizes);
+                pybind11::object plan, std::vector<std::pair<int64_t, int64_t>> sizes,
+                const std::vector<size_t>& fixed);
 
   // A list of results, or None if there is no plan. With `unseen`, the call has not been through
   // the dispatcher, so it is also None if torch would have anything to do.
@@ -53,11 +55,13 @@ class Plans {
     pybind11::object plan;
     const PythonPlan* native;
     std::vector<std::pair<int64_t, int64_t>> sizes;
+    std::vector<std::pair<size_t, Number>> fixed;
   };
   enum class Needs { kNothing, kGradient, kDispatcher };
 
   Needs needs(const Call& call) const;
   bool describe(Call& call) const;
+  const Entry* find(const Call& call) const;
   pybind11::object run(Call& call) const;
 
   std::string kinds_;
@@ -65,7 +69,7 @@ class Plans {
   pybind11::tuple modes_;
   pybind11::object context_;
   size_t most_;
-  std::map<Sizes, Entry> entries_;
+  std::multimap<Sizes, Entry> entries_;
 };
 
 // `internals` is _runtime/torch_internals.py.

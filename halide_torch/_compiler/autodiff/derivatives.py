@@ -4,7 +4,7 @@ from ..._spec.operators import DerivativePath, OperatorSpec, batch_symbol, maske
 from ..._spec.sizes import SHORT, SizeClass
 from ..ir.batching import batched
 from ..ir.estimates import Estimates
-from ..ir.expr import node, size
+from ..ir.expr import size
 from ..ir.normalize import specialized, with_zeros_for
 from ..ir.program import Builder, Program
 from .gradients import gradients
@@ -20,12 +20,7 @@ def derivative(
     """`program` is the forward pass; or, if `backward`, every first gradient."""
     estimates = Estimates.of_class(program, size_class)
     # The long sizes keep their names, by which the scheduler tells dimensions apart.
-    ints = {s.name: node("scalar", str(s.dtype), detail=s.name) for s in spec.scalars}
-    constants = {
-        ints[symbol] if symbol in spec.shape_ints else size(symbol): value
-        for symbol, value in estimates.exact.items()
-        if value <= SHORT
-    }
+    constants = {size(symbol): value for symbol, value in estimates.exact.items() if value <= SHORT}
     program = specialized(program, constants)
     for end, step in enumerate(path, start=1):
         known, further = (spec.derivative(path[:each]).tensors for each in (end - 1, end))

@@ -1,37 +1,54 @@
-"""Builds every kernel of some operators, for the extension or for a wheel."""
+"""Builds the common kernels of some operators, for the extension or for a wheel."""
 
+import contextlib
 import functools
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from ..._spec.operators import DerivativePath, KernelId, Manifest, OperatorSpec, order_of
-from ..._spec.sizes import SHORT, SizeClass, widened
+from ..._spec.operators import (
+    CPU_VARIANTS,
+    DerivativePath,
+    KernelId,
+    KernelTraits,
+    Manifest,
+    OperatorSpec,
+    ProgramId,
+    bits_of,
+    mask_of,
+    order_of,
+    with_gradients,
+)
 from ..codegen import targets
 from ..errors import BuildError, Refusal
 from ..frontend.declaration import Declaration
+from ..frontend.generators import read
+from ..ir.serialization import serialized
 from .cache import Cache, Entry
-from .first_use import current_schedules
-from .isolation import Job, run_isolated
-from .kernels import KernelRequest, build_kernel, build_runtime
+from .isolation import Job
+from .kernels import KernelRequest, build_kernel, build_runtime, halide_target
 from .linking import Library
+from .progress import run_all
 from .verification import verify
 
+_Pass = tuple[Declaration, DerivativePath]
+_FOR_SECOND_DERIVATIVES = ("baseline", "cuda")
 
-def derivative_paths(spec: OperatorSpec) -> Iterator[DerivativePath]:
-    """One gradient per kernel, so that a call can run just those that it needs."""
 
-    def steps_from(path: DerivativePath) -> list[DerivativePath]:
-        tensors = spec.derivative(path).tensors
-        return [(*path, 1 << index) for index, tensor in enumerate(tensors) if tensor.floating]
+def _floating(spec: OperatorSpec) -> int:
+    return mask_of(tensor.floating for tensor in spec.tensors)
 
+
+def _paths(spec: OperatorSpec) -> Iterator[DerivativePath]:
+    """A kernel for each gradient, so that a call runs just those it needs; and one for its own."""
     yield ()
     if spec.gradient in ("derived", "manual") and any(output.floating for output in spec.outputs):
-        for path in steps_from(()):
-            yield path
+        for bit in bits_of(_floating(spec)):
+            yield (bit,)
             if spec.gradient == "derived" and not spec.partials:
-                yield from steps_from(path)
+                yield (bit, _floating(spec.derivative((bit,))))
 
 
 def build_library(
@@ -44,89 +61,127 @@ def build_library(
     host: str = targets.HOST,
 ) -> Library:
     """Derivatives and CUDA kernels that are refused are left out, with the reason."""
-    declarations = [member for declaration in declarations for member in declaration.family()]
-    paths = [(d, path) for d in declarations for path in derivative_paths(d.spec)]
-    derived = [(d, path) for d, path in paths if len(path) > bool(d.backward)]
-    jobs: list[Job] = [functools.partial(verify, d, path, cache) for d, path in derived]
-    labels = [f"gradient of {d.spec.key}" for d, _ in derived]
-    jobs.append(functools.partial(build_runtime, cache, host))
-    *verdicts, runtime = _run("checking", jobs, [*labels, "Halide's runtime"], workers)
+    variants = variants or targets.all_targets(host)
+    members = [member for declaration in declarations for member in declaration.family()]
+    passes = [(member, path) for member in members for path in _paths(member.spec)]
+    runtime_job = ("Halide's runtime", functools.partial(build_runtime, cache, host))
+    (runtime,), unverified = _verified(passes, cache, workers, [runtime_job])
     if isinstance(runtime, BuildError):
         raise runtime
-    unverified = {
-        (d.spec.key, path): str(verdict)
-        for (d, path), verdict in zip(derived, verdicts, strict=True)
-        if verdict is not None
-    }
+    library = Library(Manifest([], {}, {}), [], runtime)
+    manifest = library.manifest
+    describe(declarations, manifest, workers, variants, host)
 
-    manifest = Manifest([declaration.spec for declaration in declarations], {}, {})
-    manifest.self_scheduled = [d.spec.key for d in declarations if not d.is_free_form]
-    manifest.docs = {d.spec.key: doc for d in declarations if (doc := d.generator.__base__.__doc__)}
-    requests = []
-    for declaration, path in paths:
-        spec = declaration.spec
-        batch = spec.own_batch if declaration.is_free_form else ()
-        reason = unverified.get((spec.key, path[:1])) or unverified.get((spec.key, path))
-        for dtype in dict.fromkeys(map(spec.derivative(path).kernel_dtype, spec.dtypes)):
-            for target in variants or targets.all_targets(host):
-                kernel = KernelId(spec.key, batch + path, dtype, target)
-                if reason:
-                    manifest.refusals[kernel] = reason
-                else:
-                    requests.append(
-                        KernelRequest(
-                            declaration, kernel, emit, answers={}, host=host, for_package=True
-                        )
-                    )
-
-    jobs = [functools.partial(build_kernel, request, cache) for request in requests]
-    outcomes = _run("compiling", jobs, [request.describe() for request in requests], workers)
-    library = Library(manifest, [], runtime)
-    for request, outcome in zip(requests, outcomes, strict=True):
-        if isinstance(outcome, Entry):
-            library.add(request.kernel, outcome)
-        elif isinstance(outcome, Refusal) or order_of(request.kernel.path) > 1:
-            manifest.refusals[request.kernel] = str(outcome)
-        else:
-            raise BuildError(f"cannot build {request.describe()}: {outcome}")
+    requests = [
+        KernelRequest(member, kernel, emit=emit, answers={}, host=host)
+        for member, path in passes
+        for kernel in _kernels(member, path, variants)
+    ]
+    while requests:
+        refused = {r.kernel: why for r in requests if (why := _reason(r.kernel, unverified))}
+        allowed = [request for request in requests if request.kernel not in refused]
+        kernels = (request.kernel for request in allowed)
+        outcomes = refused | dict(zip(kernels, compile_all(allowed, cache, workers), strict=True))
+        requests = [apart for r in requests for apart in _taken(r, outcomes[r.kernel], library)]
+        singles = {(r.kernel.operator, _gradients(r.kernel)): r.declaration for r in requests}
+        passes = [(member, path) for (_, path), member in singles.items()]
+        unverified |= _verified(passes, cache, workers)[1]
     for operator, reason in dict.fromkeys((k.operator, r) for k, r in manifest.refusals.items()):
         print(f"warning: {operator}: {reason}", file=sys.stderr)
     return library
 
 
-def build_tuned(declaration: Declaration, cache: Cache) -> list[tuple[SizeClass, Library]]:
-    """Kernels for the sizes in its schedule file, and for those nearby."""
-    requests = []
-    batches = {dims[0] for output in declaration.spec.outputs if (dims := output.dims)}
-    for schedule in current_schedules(declaration) if not declaration.sources else ():
-        fixed = {s for s, _, size in schedule.size_class if size <= SHORT and s not in batches}
-        classes = dict.fromkeys([schedule.size_class, widened(schedule.size_class, fixed)])
-        for size_class, (path, answers), target in itertools.product(
-            classes, schedule.passes.items(), targets.all_targets()
-        ):
-            if schedule.covers(
-                kernel := KernelId(declaration.spec.key, path, schedule.dtype, target)
-            ):
-                requests.append(KernelRequest(declaration, kernel, (), size_class, answers))
-    jobs = [functools.partial(build_kernel, request, cache) for request in requests]
-    outcomes = _run("compiling tuned", jobs, [request.describe() for request in requests], None)
-    libraries: dict[SizeClass, Library] = {}
-    for request, outcome in zip(requests, outcomes, strict=True):
-        if not isinstance(outcome, Entry):
-            raise BuildError(f"cannot build {request.describe()} as it was tuned: {outcome}")
-        empty = Library(Manifest([], {}, {}), [], build_runtime(cache))
-        libraries.setdefault(request.size_class, empty).add(request.kernel, outcome)
-    return list(libraries.items())
+def _kernels(
+    member: Declaration, path: DerivativePath, variants: Sequence[str]
+) -> Iterator[KernelId]:
+    spec = member.spec
+    batch = spec.own_batch if member.is_free_form else ()
+    dtypes = dict.fromkeys(map(spec.derivative(path).kernel_dtype, spec.dtypes))
+    for dtype, target in itertools.product(dtypes, variants):
+        if len(path) < 2 or target in _FOR_SECOND_DERIVATIVES:
+            yield KernelId(spec.key, batch + path, dtype, target)
 
 
-def _run(verb: str, jobs: Sequence[Job], labels: Sequence[str], workers: int | None) -> list[Any]:
-    outcomes: list[Any] = [None] * len(jobs)
-    terminal = sys.stderr.isatty()
-    for done, (index, outcome) in enumerate(run_isolated(jobs, workers=workers), start=1):
-        outcomes[index] = outcome
-        line = f"[{done}/{len(jobs)}] {verb} {labels[index]}"
-        if terminal:
-            print(f"\r{line}\033[K", end="\n" * (done == len(jobs)), file=sys.stderr, flush=True)
-        elif isinstance(outcome, Entry) and outcome.built:
-            print(line, file=sys.stderr, flush=True)
-    return outcomes
+def _taken(request: KernelRequest, outcome: Any, library: Library) -> list[KernelRequest]:
+    """Gives the requests to try instead, where one gradient would spoil the others beside it."""
+    kernel = request.kernel
+    bits = bits_of(kernel.path[-1]) if order_of(kernel.path) > 1 else []
+    built = isinstance(outcome, Entry)
+    if len(bits) > 1 and (not built or KernelTraits(*outcome.facts["traits"]).atomic):
+        paths = (with_gradients(kernel.path, bit) for bit in bits)
+        return [replace(request, kernel=kernel._replace(path=path)) for path in paths]
+    if built:
+        library.add(kernel, outcome)
+    elif isinstance(outcome, Refusal | str) or bits:
+        same = CPU_VARIANTS if bits and kernel.target != "cuda" else [kernel.target]
+        library.manifest.refusals |= {kernel._replace(target=t): str(outcome) for t in same}
+    else:
+        raise BuildError(f"cannot build {request.describe()}: {outcome}")
+    return []
+
+
+def _gradients(kernel: KernelId) -> DerivativePath:
+    return tuple(step for step in kernel.path if step > 0)
+
+
+def _reason(kernel: KernelId, unverified: dict[tuple[str, DerivativePath], str]) -> str | None:
+    path = _gradients(kernel)
+    return unverified.get((kernel.operator, path[:1])) or unverified.get((kernel.operator, path))
+
+
+def _verified(
+    passes: Sequence[_Pass],
+    cache: Cache,
+    workers: int | None,
+    beside: Sequence[tuple[str, Job]] = (),
+) -> tuple[list[Any], dict[tuple[str, DerivativePath], str]]:
+    """The outcomes of the jobs `beside`, and what is wrong with any derived pass."""
+    derived = [(d, path) for d, path in passes if len(path) > bool(d.backward)]
+    jobs = [
+        (f"gradient of {d.spec.key}", functools.partial(verify, d, path, cache))
+        for d, path in derived
+    ]
+    outcomes = run_all("checking", [*beside, *jobs], workers)
+    verdicts = zip(derived, outcomes[len(beside) :], strict=True)
+    return outcomes[: len(beside)], {(d.spec.key, p): str(v) for (d, p), v in verdicts if v}
+
+
+def compile_all(
+    requests: Sequence[KernelRequest], cache: Cache, workers: int | None = None
+) -> list[Any]:
+    jobs = [(r.describe(), functools.partial(build_kernel, r, cache)) for r in requests]
+    return run_all("compiling", jobs, workers)
+
+
+def describe(
+    declarations: Sequence[Declaration],
+    manifest: Manifest,
+    workers: int | None,
+    variants: Sequence[str] | None = None,
+    host: str = targets.HOST,
+) -> None:
+    """Adds their specs, and the Programs from which any other kernel can be compiled."""
+    members = [member for declaration in declarations for member in declaration.family()]
+    manifest.operators += [member.spec for member in members]
+    manifest.self_scheduled += [member.spec.key for member in members if not member.is_free_form]
+    manifest.docs |= {m.spec.key: doc for m in members if (doc := m.generator.__base__.__doc__)}
+    chosen, portable = variants or targets.all_targets(host), [m for m in members if not m.sources]
+    jobs = [(m.spec.key, functools.partial(_programs, m, chosen, host)) for m in portable]
+    for member, programs in zip(portable, run_all("reading", jobs, workers), strict=True):
+        if isinstance(programs, BuildError):
+            raise BuildError(f"cannot build {member.spec.key}: {programs}")
+        manifest.programs |= programs
+
+
+def _programs(member: Declaration, variants: Sequence[str], host: str) -> dict[ProgramId, str]:
+    spec, programs = member.spec, {}
+    dtypes = dict.fromkeys(map(spec.kernel_dtype, spec.dtypes))
+    for backward, dtype, variant in itertools.product(
+        {False, bool(member.backward)}, dtypes, variants
+    ):
+        target = halide_target(variant, host)
+        with contextlib.suppress(Refusal):
+            program = read(member, backward, dtype, target, 1).program
+            if not any(stage.extern for stage in program.stages.values()):
+                programs[ProgramId(spec.key, backward, dtype, variant)] = serialized(program)
+    return programs

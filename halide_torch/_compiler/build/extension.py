@@ -1,6 +1,5 @@
 """Keeps the build folder of the extension's operators up to date."""
 
-import importlib
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ def _stamp(project: Path, output: Path) -> str:
     """Covers the build's sources and products, and needs no Halide."""
     package = project / "halide_torch"
     files = [
-        *(project / "generators").glob("*.py"),
+        *(project / "generators").rglob("*.py"),
         *(package / "_compiler").rglob("*.py"),
         *(package / "_compiler" / "build" / "templates").glob("*.in"),
         *(package / "_spec").glob("*.py"),
@@ -36,19 +35,16 @@ def is_current(project: Path, output: Path) -> bool:
 
 def generate(project: Path, output: Path, emit: Sequence[str], workers: int | None) -> None:
     require_halide()
-    from ..frontend.discovery import declarations_in
-    from .ahead_of_time import build_library
+    from ..frontend.discovery import declared_in
+    from .ahead_of_time import build_library, describe
     from .linking import HALIDE_INCLUDE
 
-    files = sorted((project / "generators").glob("[!_]*.py"))
-    modules = [importlib.import_module(f"generators.{file.stem}") for file in files]
-    declarations = {d.spec.key: d for module in modules for d in declarations_in(module)}
-    if any(declaration.sources for declaration in declarations.values()):
+    declarations, on_first_use = declared_in(project), declared_in(project, "ops")
+    if any(declaration.sources for declaration in (*declarations, *on_first_use)):
         raise BuildError("operators with C++ sources would tie the extension to one torch")
     kernels = output / "kernels"
-    library = build_library(
-        list(declarations.values()), Cache(kernels), emit=tuple(emit), workers=workers
-    )
+    library = build_library(declarations, Cache(kernels), emit=tuple(emit), workers=workers)
+    describe(on_first_use, library.manifest, workers)
 
     used = {entry.name for entry in (*library.kernels, library.runtime)}
     for file in kernels.iterdir():

@@ -12,7 +12,7 @@ from typing import Any
 import halide as hl
 
 from ..._spec.operators import KernelId, KernelTraits, Layout, OperatorSpec, mask_of, order_of
-from ..._spec.sizes import SizeClass
+from ..._spec.sizes import Constants, SizeClass
 from ..autodiff.derivatives import derivative
 from ..codegen import pipelines, targets
 from ..codegen.atomics import refuse_cpu_loops
@@ -25,9 +25,9 @@ from ..frontend.interface import Interface
 from ..frontend.schedules import GivenSchedule
 from ..ir.estimates import Estimates
 from ..ir.layouts import rearranged
+from ..ir.normalize import with_constants
 from ..ir.printer import program_text
 from ..ir.program import Program
-from ..ir.serialization import serialized
 from ..schedule.choices import Choices, Question
 from ..schedule.plan import Setting
 from .cache import Cache, Entry, digest
@@ -44,22 +44,26 @@ _READABLE_FILES = {
 }
 
 
+def halide_target(variant: str, host: str) -> Any:
+    return hl.Target(host + targets.FEATURES[variant] + _FEATURES)
+
+
 @dataclass(frozen=True)
 class KernelRequest:
     declaration: Declaration
     kernel: KernelId
-    emit: tuple[str, ...] = ()  # Keys of _READABLE_FILES.
     size_class: SizeClass = ()
+    constants: Constants = ()
+    layout: Layout = ()
+    emit: tuple[str, ...] = ()  # Keys of _READABLE_FILES.
     # To the scheduler's questions. None takes those that were tuned, if any were.
     answers: Mapping[str, str] | None = None
     # Sizes for the operator's named autoscheduler. None asks for our own automatic schedule.
     autoschedule_for: Mapping[str, int] | None = None
     host: str = targets.HOST
-    layout: Layout = ()
-    for_package: bool = False  # Its facts then hold the generator's Program.
 
     def target(self) -> Any:
-        return hl.Target(self.host + targets.FEATURES[self.kernel.target] + _FEATURES)
+        return halide_target(self.kernel.target, self.host)
 
     @property
     def backward(self) -> bool:
@@ -84,6 +88,7 @@ class KernelRequest:
     def to_schedule(self, written: Program) -> tuple[Program, Setting]:
         """Its own Program, from the generator's; and what the scheduler is to go by."""
         spec, (_, path, dtype, _) = self.declaration.spec, self.kernel
+        written = with_constants(written, dict(self.constants))
         estimates = Estimates.of_class(written, self.size_class)
         machine = pipelines.machine_of(self.target(), dtype)
         setting = Setting(estimates, machine, self.derived, Choices(self.answers or {}))
@@ -201,11 +206,11 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
 
     key = digest(
         compiler_version(),
-        program_text(formula.program),
+        program_text(with_constants(formula.program, dict(request.constants))),
         GivenSchedule(by_hand.outputs).text() if by_hand else request.size_class,
         None if by_hand else sorted((request.answers or {}).items()),
         (spec.inputs, spec.outputs, str(target), strided, backward),
-        (autoscheduler, all_gradients, request.emit, request.layout, request.for_package, path),
+        (autoscheduler, all_gradients, request.emit, request.layout, path),
     )
     # Named after the class that defines the algorithm, so that operators can share a kernel.
     generate = getattr(declaration.author(path), "generate", None)
@@ -226,10 +231,7 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
         stages = extern_functions(pipeline.program, declaration.spec)
         traits = KernelTraits(not strided, False, False, all_gradients)
         traits = _compile(pipeline, request, target, folder / name, traits)
-        facts: dict[str, Any] = {"traits": traits, "tables": pipeline.tables, "stages": stages}
-        if request.for_package and not (stages or request.derived):
-            flat = read(declaration, backward, dtype, target, 1) if rank > 1 else formula
-            facts["program"] = serialized(flat.program)
+        facts = {"traits": traits, "tables": pipeline.tables, "stages": stages}
         return facts | {"warnings": messages, "questions": questions}
 
     return cache.get(name, compile_into)

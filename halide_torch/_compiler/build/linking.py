@@ -8,7 +8,7 @@ from string import Template
 
 import halide as hl
 
-from ..._spec.operators import KernelId, KernelTraits, Manifest, ProgramId, Table, order_of
+from ..._spec.operators import KernelId, KernelTraits, Manifest, Table
 from ..codegen import targets
 from .cache import Entry
 from .toolchain import run_compiler
@@ -46,11 +46,6 @@ class Library:
             self.kernels.append(entry)
         index = [*names, entry.name].index(entry.name)
         self.manifest.kernels[kernel] = (index, KernelTraits(*entry.facts["traits"]))
-        if program := entry.facts.get("program"):
-            operator, path, dtype, target = kernel
-            self.manifest.programs[ProgramId(operator, bool(order_of(path)), dtype, target)] = (
-                program
-            )
         if entry.facts["tables"]:
             self.manifest.tables[kernel] = tuple(Table(*table) for table in entry.facts["tables"])
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..._spec.operators import DerivativePath, KernelId
-from ..._spec.sizes import SizeClass, resemble
+from ..._spec.sizes import Constants, SizeClass, resemble
 from ..._version import VERSION
 from ..ir.printer import program_text
 from ..ir.program import Program
@@ -27,6 +27,7 @@ class TunedSchedule:
     dtype: str
     size_class: SizeClass
     passes: dict[DerivativePath, dict[str, str]]  # Each with the decisions that it changes.
+    constants: Constants = ()
 
     def covers(self, kernel: KernelId) -> bool:
         return (self.device == "cuda", self.dtype) == (kernel.target == "cuda", kernel.dtype)
@@ -66,6 +67,7 @@ def read_schedules(path: Path) -> list[TunedSchedule]:
                     tuple(map(int, each["path"])): {k: str(v) for k, v in each["answers"].items()}
                     for each in entry["passes"]
                 },
+                constants=tuple((str(name), int(v)) for name, v in entry.get("constants", ())),
             )
             for entry in data["schedules"]
         ]

@@ -12,17 +12,18 @@ from pathlib import Path
 
 from wheel.wheelfile import WheelFile
 
-from ..._spec.operators import KernelId, OperatorSpec
-from ..._spec.sizes import SizeClass
+from ..._spec.operators import FORMAT_VERSION, KernelId, OperatorSpec
 from ..._version import VERSION
+from ..codegen import targets
 from ..errors import BuildError, Refusal
 from ..frontend.declaration import Declaration
 from ..frontend.discovery import declarations_in
-from .ahead_of_time import build_library, build_tuned
+from .ahead_of_time import build_library
 from .cache import Cache
 from .extern import ExternCode
 from .first_use import open_cache
 from .linking import SHARED_SUFFIX, Library, template
+from .special import build_special, link_special, tuned_requests
 
 _VERSION_PATTERN = r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9]+(\.[a-z0-9]+)*)?"
 # The package's name is also its namespace in torch.ops.
@@ -52,7 +53,9 @@ def build_wheel(source: Path, name: str, version: str, folder: Path) -> Path:
     cache = open_cache()
     try:
         library = build_library(declarations, cache)
-        tuned = [each for member in members for each in build_tuned(member, cache)]
+        tuned = build_special(
+            [r for member in members for r in tuned_requests(member, targets.all_targets())], cache
+        )
     finally:
         cache.tidy()
 
@@ -62,13 +65,13 @@ def build_wheel(source: Path, name: str, version: str, folder: Path) -> Path:
         package.mkdir()
         info.mkdir()
         _link(library, members, package, cache)
-        _link_tuned(tuned, package)
+        link_special(tuned, package)
         (package / "py.typed").touch()
         (package / "__init__.py").write_text(
             template("package.py.in").substitute(
                 names=[spec.family or spec.key for spec in specs],
                 signatures="\n".join(map(_typed_signature, specs)),
-                format_version=library.manifest.format_version,
+                format_version=FORMAT_VERSION,
                 version=VERSION,
             )
         )
@@ -122,16 +125,6 @@ def _link(library: Library, declarations: list[Declaration], package: Path, cach
     if records:
         (package / "extern.json").write_text(json.dumps(records))
     portable.link(package / f"kernels{SHARED_SUFFIX}")
-
-
-def _link_tuned(libraries: list[tuple[SizeClass, Library]], package: Path) -> None:
-    """Apart from the others, which a run time that knows nothing of these can use alone."""
-    records = []
-    for number, (size_class, library) in enumerate(libraries):
-        records.append({"file": f"tuned{number}{SHARED_SUFFIX}", "size_class": size_class})
-        library.link(package / f"tuned{number}{SHARED_SUFFIX}")
-    if records:
-        (package / "tuned.json").write_text(json.dumps(records))
 
 
 def _load(source: Path) -> list[Declaration]:

@@ -94,8 +94,9 @@ class Estimates:
 
     def _derive(self, e: Expr, known: dict[Expr, Interval]) -> Interval:
         if e.op in ("const", "size", "scalar"):
-            value = e.detail if e.op == "const" else self.sizes.get(e.detail, _SHORT)
-            return (_SCALAR, _SCALAR) if e.op == "scalar" else (value, value)
+            guess = _SCALAR if e.op == "scalar" else _SHORT
+            value = e.detail if e.op == "const" else self.sizes.get(e.detail, guess)
+            return value, value
         if e.op not in _FOLLOWED:
             return EVERYWHERE
         a, *others = (self.interval(arg, known) for arg in e.args)

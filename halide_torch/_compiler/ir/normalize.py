@@ -1,7 +1,7 @@
 """Takes a Program as a generator spelled it, and gives the form that every spelling shares."""
 
 import collections
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from .expr import Expr, bits, cast, const, every, is_float, node, select, walk
@@ -54,6 +54,19 @@ def specialized(program: Program, values: Mapping[Expr, int]) -> Program:
 
     inputs = {name: replace(i, box=box_of(i.box)) for name, i in program.inputs.items()}
     return _each_stage(replace(program, inputs=inputs), change)
+
+
+def with_constants(program: Program, scalars: Mapping[str, int]) -> Program:
+    """For those of them that are bools, or that shape its loops and indices."""
+    stages = program.every_stage() if scalars else []
+    spans = [span for s in stages for span in (*s.box, *(s.update.loops if s.update else ()))]
+    shaping = walk([*_indices(stages), *(end for span in spans for end in span)])
+    bools = (e for stage in stages for e in walk(stage.expressions()) if e.type == "bool")
+    leaves = [e for e in (*shaping, *bools) if e.op == "scalar" and e.detail in scalars]
+    if not leaves:
+        return program
+    constant = specialized(program, {leaf: scalars[leaf.detail] for leaf in leaves})
+    return replace(normalize(constant), requirements=program.requirements)
 
 
 def with_zeros_for(program: Program, inputs: Container[str]) -> Program:
@@ -212,14 +225,18 @@ def _in_readers_order(program: Program) -> Callable[[Expr], bool]:
     return chosen
 
 
-def _index_limits(program: Program) -> Iterator[Requirement]:
-    """Halide assumes that its 32-bit indices never overflow, and reads out of bounds if they do."""
-    indices = [
+def _indices(stages: Iterable[Stage]) -> list[Expr]:
+    return [
         index
-        for stage in program.every_stage()
+        for stage in stages
         for access in (*(load.args for load in stage.loads()), stage.update and stage.update.place)
         for index in access or ()
     ]
+
+
+def _index_limits(program: Program) -> Iterator[Requirement]:
+    """Halide assumes that its 32-bit indices never overflow, and reads out of bounds if they do."""
+    indices = _indices(program.every_stage())
     for e in walk(indices, lambda e: () if e.op == "load" or is_float(e.type) else e.args):
         rounded = e.op == "cast" and is_float(e.args[0].type) and not (e.data or e.variables)
         if rounded or (e.op == "scalar" and e.type[-2:] in ("32", "64") and not is_float(e.type)):

@@ -4,11 +4,12 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
 _Option = TypeVar("_Option", bound=Hashable)
+_RIVALS = 6
 
 
 class Question(NamedTuple):
     answer: str
-    costs: dict[str, float]  # Of each option, as estimated.
+    costs: dict[str, float]  # Of the likeliest options, as estimated.
 
 
 class Choices:
@@ -22,5 +23,6 @@ class Choices:
         options = {str(option): option for option in costs}
         option = options.get(self._answers.get(question, ""), min(costs, key=costs.__getitem__))
         if len(options) > 1:
-            self.asked[question] = Question(str(option), {str(o): c for o, c in costs.items()})
+            rivals = [option, *sorted(costs, key=costs.__getitem__)[:_RIVALS]]
+            self.asked[question] = Question(str(option), {str(o): costs[o] for o in rivals})
         return option

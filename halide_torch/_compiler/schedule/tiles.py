@@ -19,7 +19,6 @@ _ROWS, _COLUMNS = (None, 1, 4, 8, 16, 32, 64, 256), (None, 16, 64, 128, 256, 512
 _STEPS = (1, 16, 256)
 _TASK, _ALLOCATION, _NEW_ROW = 1000, 2000, 256  # Fixed costs, the last in elements.
 _TASKS_TO_SPARE, _USUAL_TASKS = 6, 128
-_RIVALS = 6
 _FRESH_PAGES, _OVERSIZE = 1 << 20, 200  # Elements, and the cost of each past the tensors' own.
 
 
@@ -62,9 +61,10 @@ class Tiler:
                 name in taken or placement.host or placement.shared or self._stages[name].extern
             ):
                 groups = self._groups(name)
-                best = sorted(groups, key=lambda cut: groups[cut].cost)[:_RIVALS]
-                whole = self.alone(name) + sum(map(self.alone, groups[best[0]].guests))
-                cut = choices.pick(f"{name} tiles", {c: groups[c].cost + whole for c in best})
+                guests = min(groups.values(), key=lambda group: group.cost).guests
+                whole = self.alone(name) + sum(map(self.alone, guests))
+                costs = {cut: group.cost + whole for cut, group in groups.items()}
+                cut = choices.pick(f"{name} tiles", costs)
                 self.placements[name] = replace(placement, tile=cut.tile, steps=cut.steps)
                 self._adopt(name, groups[cut].guests)
                 cost += groups[cut].cost

@@ -8,7 +8,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..._spec.operators import DerivativePath, bits_of, mask_of, order_of
+from ..._spec.operators import (
+    DerivativePath,
+    bits_of,
+    last_derivative,
+    mask_of,
+    order_of,
+    with_gradients,
+)
 from ..execute.batches import flattened, unflattened
 from ..execute.execution import Executor
 from ..execute.validation import batch_of, describe_results, dtype_of
@@ -77,11 +84,10 @@ class KernelRules:
         if not path or self.operator.executor.source.fuses_gradients or not order_of(path):
             return run(tensors, self.scalars, (*path, mask))
         # Prebuilt kernels differentiate one gradient at a time, so sum over those.
-        last = max(position for position, step in enumerate(path) if step > 0)
-        bits = bits_of(path[last])
+        bits = bits_of(path[last_derivative(path)])
         inputs, upstream = tensors[: -len(bits)], tensors[-len(bits) :]
         parts = [
-            run([*inputs, gradient], self.scalars, (*path[:last], bit, *path[last + 1 :], mask))
+            run([*inputs, gradient], self.scalars, (*with_gradients(path, bit), mask))
             for bit, gradient in zip(bits, upstream, strict=True)
         ]
         return [functools.reduce(torch.add, terms) for terms in zip(*parts, strict=True)]

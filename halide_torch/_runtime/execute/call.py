@@ -16,12 +16,14 @@ from ..._spec.operators import (
     OperatorSpec,
     batch_symbol,
     bits_of,
+    last_derivative,
     mask_of,
-    masked,
     order_of,
+    with_gradients,
 )
+from ..._spec.sizes import SHORT, Measures
 from .batches import flattened
-from .kernels import KernelSource, cpu_variant
+from .kernels import Kernel, KernelSource, cpu_variant
 from .launch import Launch, RejectedSizes, Step, is_packed
 from .validation import (
     Results,
@@ -79,8 +81,11 @@ class Call:
             pairs = zip(reversed(argument.dims or ()), reversed(tensor.shape), strict=False)
             self.sizes |= {dimension: 0 for dimension, size in pairs if not size}
         for name in spec.shape_ints:
-            if self.sizes[name] < 1:
+            if self.sizes[name] <= SHORT:  # It can be a constant instead.
                 del self.sizes[name]
+        named = zip(spec.scalars, scalars, strict=True)
+        self.measures = Measures(self.sizes, {a.name: int(v) for a, v in named if not a.floating})
+        self.fixed = set(spec.shape_ints)  # The scalars whose values its plan depends on.
 
     def wanted(self, path: DerivativePath) -> KernelId:
         target = "cuda" if self.results.device.type == "cuda" else cpu_variant()
@@ -93,23 +98,36 @@ class Call:
     def nothing_flows_back(self) -> bool:
         if not order_of(self.path):
             return False
-        last = max(position for position, step in enumerate(self.path) if step > 0)
-        known = len(self._executor.derivative(self.path[:last]).tensors)
+        known = len(self._executor.derivative(self.path[: last_derivative(self.path)]).tensors)
         return not any(tensor.numel() for tensor in self.tensors[known:])
 
-    def steps(self, outputs: Sequence[Tensor]) -> list[Step]:
-        """One kernel for all the outputs, or one for each gradient."""
-        source, path, sizes = self._executor.source, self.path, self.sizes
-        fused = source.fuses_gradients or source.has(self.wanted(path), sizes)
-        if len(outputs) == 1 or not order_of(path) or (fused and all(map(Tensor.numel, outputs))):
-            kernel = source.find(self.wanted(path), sizes, self.layout(outputs))
-            return [Step(kernel, range(len(outputs)))]
-        last = max(position for position, step in enumerate(path) if step > 0)
-        return [
-            Step(source.find(self.wanted((*path[:last], bit, *path[last + 1 :])), sizes, ()), [i])
-            for i, bit in enumerate(bits_of(path[last]))
-            if outputs[i].numel()
-        ]
+    def kernel(self, path: DerivativePath, layout: Layout) -> Kernel:
+        kernel = self._executor.source.find(self.wanted(path), self.measures, layout)
+        self.fixed.update(kernel.fixed)
+        return kernel
+
+    def _steps(self, outputs: Sequence[Tensor]) -> tuple[list[Step], list[Tensor], list[int]]:
+        """The kernels, all that they write, and which of that was asked for."""
+        path, every = self.path, list(range(len(outputs)))
+        if not order_of(path):
+            return [Step(self.kernel(path, self.layout(outputs)), every)], list(outputs), every
+        mask = path[last_derivative(path)]
+        masks = self._executor.source.masks(self.wanted(path), self.measures)
+        if not all(map(Tensor.numel, outputs)) and sum(masks) == mask:
+            masks = [bit for bit, o in zip(bits_of(mask), outputs, strict=True) if o.numel()]
+        layout = self.layout(outputs) if masks == [mask] else ()
+        kernels = [self.kernel(with_gradients(path, each), layout) for each in masks]
+        if tied := [kernel for kernel in kernels if kernel.traits.all_gradients]:
+            kernels, masks = tied[:1], [mask_of(a.floating for a in self._executor.spec.tensors)]
+        if (written := sum(masks) | mask) != mask:  # The others are computed and dropped.
+            spec = self._executor.derivative(with_gradients(path, written))
+            results = describe_results(spec, self.tensors, self.scalars)
+            outputs = empty_outputs(spec, self.tensors, results, self.dtype, META)
+
+        def places(chosen: int) -> list[int]:
+            return [bits_of(written).index(bit) for bit in bits_of(chosen)]
+
+        return list(map(Step, kernels, map(places, masks))), list(outputs), places(mask)
 
     def layout(self, outputs: Sequence[Tensor]) -> Layout:
         if self.spec.pointwise:
@@ -133,32 +151,15 @@ class Call:
         outputs = empty_outputs(self._given, self.tensors, self.results, self.dtype, META)
         if self.batch is not None and len(self.batch) != 1:  # So that they can be flattened.
             outputs = _contiguous(outputs)
-        steps = self.steps(outputs)
+        steps, outputs, kept = self._steps(outputs)
         if not self.spec.pointwise and not steps[0].kernel.layout:
             outputs = _contiguous(outputs)
-        kept = list(range(len(outputs)))
-        if any(step.kernel.traits.all_gradients for step in steps):
-            steps, outputs, kept = self._with_every_gradient(steps)
         try:
             return self._run(steps, outputs, kept, finals)
         except RejectedSizes:
             if not (fallback := steps[0].kernel.fallback):
                 raise
         return self._run([steps[0]._replace(kernel=fallback)], outputs, kept, finals)
-
-    def _with_every_gradient(
-        self, steps: Sequence[Step]
-    ) -> tuple[list[Step], list[Tensor], list[int]]:
-        """Its schedule ties them together, so those that nobody wants are computed and dropped."""
-        primal = self._executor.spec.tensors
-        floating = [argument for argument in primal if argument.floating]
-        spec = self._executor.derivative((mask_of(argument.floating for argument in primal),))
-        results = describe_results(spec, self.tensors, self.scalars)
-        every = empty_outputs(spec, self.tensors, results, self.dtype, META)
-        every = every if spec.pointwise else _contiguous(every)
-        kernel = next(step.kernel for step in steps if step.kernel.traits.all_gradients)
-        kept = [floating.index(argument) for argument in masked(primal, self.path[0])]
-        return [Step(kernel, range(len(every)))], every, kept
 
     def _run(
         self,
@@ -186,8 +187,7 @@ class Call:
     def _one_by_one(self) -> Planned:
         """Each gradient's kernel has tables of its own."""
         executor, path = self._executor, self.path
-        last = max(position for position, step in enumerate(path) if step > 0)
-        paths = [(*path[:last], bit, *path[last + 1 :]) for bit in bits_of(path[last])]
+        paths = [with_gradients(path, bit) for bit in bits_of(path[last_derivative(path)])]
 
         def each(tensors: Sequence[Tensor], scalars: Sequence[float]) -> list[Tensor]:
             return [executor.run(tensors, scalars, path)[0] for path in paths]
@@ -198,7 +198,7 @@ class Call:
 def _viewed(
     spec: OperatorSpec, batch: Sequence[int] | None, position: int, tensor: Tensor
 ) -> Tensor:
-    if batch is None:
+    if batch is None:  # A derivative's is flat already.
         return tensor
     return flattened(tensor, (*spec.tensors, *spec.outputs)[position], batch)
 

@@ -7,9 +7,19 @@ from ..._compiler.build import first_use
 from ..._compiler.build.kernels import KernelRequest
 from ..._compiler.errors import Refusal
 from ..._compiler.frontend.declaration import Declaration
-from ..._spec.operators import KernelId, Layout
-from ..._spec.sizes import SizeClass, SizeClasses
+from ..._spec.operators import KernelId, Layout, last_derivative
+from ..._spec.sizes import Measures, Specialties, Specialty
 from .kernels import Kernel, open_library
+
+
+def specialized(
+    declaration: Declaration, specialties: Specialties, call: Measures, layout: Layout
+) -> tuple[Specialty, Layout]:
+    """What is worth compiling for. Copying a small tensor takes less than compiling for it."""
+    if not declaration.is_free_form:
+        return specialties.of(Measures(call.sizes)), ()
+    specialty = specialties.of(call)
+    return specialty, layout if any(least for _, least, _ in specialty.size_class) else ()
 
 
 class CompiledKernels:
@@ -23,26 +33,23 @@ class CompiledKernels:
 
     def restart(self, declaration: Declaration) -> None:
         """With another schedule."""
-        self.declaration, self._classes = declaration, SizeClasses()
+        self.declaration, self._specialties = declaration, Specialties()
         self._kernels: dict[Hashable, Kernel] = {}
 
-    def has(self, wanted: KernelId, sizes: Mapping[str, int]) -> bool:
-        return False
+    def masks(self, wanted: KernelId, call: Measures) -> list[int]:
+        return [wanted.path[last_derivative(wanted.path)]]
 
     def batches(self, wanted: KernelId) -> bool:
         return self.declaration.is_free_form
 
-    def find(self, wanted: KernelId, sizes: Mapping[str, int], layout: Layout) -> Kernel:
-        size_class = self._classes.of(sizes)
-        # Copying a small tensor takes less than compiling for it.
-        large = any(least for _, least, _ in size_class)
-        key = wanted, size_class, layout if large and self.declaration.is_free_form else ()
+    def find(self, wanted: KernelId, call: Measures, layout: Layout) -> Kernel:
+        key = wanted, *specialized(self.declaration, self._specialties, call, layout)
         if key not in self._kernels:
-            self._kernels[key] = self._build(*key, sizes)
+            self._kernels[key] = self._build(*key, call.sizes)
         return self._kernels[key]
 
     def _build(
-        self, wanted: KernelId, size_class: SizeClass, layout: Layout, sizes: Mapping[str, int]
+        self, wanted: KernelId, specialty: Specialty, layout: Layout, sizes: Mapping[str, int]
     ) -> Kernel:
         if wanted in self._refusals:
             raise Refusal(self._refusals[wanted])
@@ -51,8 +58,8 @@ class CompiledKernels:
             self._checked = True
             first_use.current_schedules(declaration)
         autoscheduled = not wanted.path and declaration.autoscheduler(wanted.target)
-        size_class = () if autoscheduled else size_class
-        request = KernelRequest(declaration, wanted, size_class=size_class, layout=layout)
+        size_class, constants = Specialty() if autoscheduled else specialty
+        request = KernelRequest(declaration, wanted, size_class, constants, layout)
         dtype = self._first[0] if self._first else wanted.dtype
         try:
             library, formula = first_use.build_shared_library(request, dtype)
@@ -71,4 +78,4 @@ class CompiledKernels:
             request = replace(request, autoschedule_for=sizes)
             if tuned := first_use.build_autoscheduled_library(request, library):
                 return open_library(tuned).kernels[wanted]._replace(fallback=kernel)
-        return kernel._replace(layout=layout)
+        return kernel._replace(layout=layout, fixed=tuple(name for name, _ in constants))

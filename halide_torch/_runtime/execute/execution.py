@@ -12,20 +12,14 @@ import torch
 from torch import Tensor
 
 from ... import _C
-from ..._spec.operators import (
-    DerivativePath,
-    OperatorSpec,
-    batch_symbol,
-)
+from ..._spec.operators import DerivativePath, OperatorSpec, batch_symbol
 from .. import torch_internals as internals
 from .batches import flattened, item_by_item, unflattened
 from .call import Call, Function, Planned, as_final
 from .kernels import KernelSource
+from .launch import Step
 from .layout import span
-from .validation import (
-    describe_results,
-    empty_outputs,
-)
+from .validation import describe_results, empty_outputs
 
 _MOST_PLANS = 256  # For each pass.
 
@@ -60,25 +54,25 @@ class Executor:
         plans = self.plans(path)
         if (outputs := plans.run(tensors, scalars, False)) is not None:
             return outputs
-        plan, outputs = self._planned(tensors, scalars, path)
+        call = Call(self, tensors, scalars, path)
+        plan, outputs = self._planned(call)
         # An efficient zero tensor has no address, and must go through the dispatcher.
         if all(tensor.data_ptr() or not tensor.numel() for tensor in tensors):
-            plans.remember(tensors, scalars, plan, [(t.element_size(), span(t)) for t in tensors])
+            sizes = [(tensor.element_size(), span(tensor)) for tensor in tensors]
+            fixed = [i for i, scalar in enumerate(self.spec.scalars) if scalar.name in call.fixed]
+            plans.remember(tensors, scalars, plan, sizes, fixed)
         return outputs
 
     def run_into(self, out: Tensor, tensors: Sequence[Tensor], scalars: Sequence[float]) -> bool:
         """For a pointwise operator. False, with nothing done, if its kernel needs dense tensors."""
         call = Call(self, tensors, scalars, ())
-        if not (self.spec.strided and out.numel()) or (steps := call.steps([out]))[0].kernel.tables:
+        if not (self.spec.strided and out.numel()) or (kernel := call.kernel((), ())).tables:
             return False
-        launch = call.launch(steps, [out])
+        launch = call.launch([Step(kernel, [0])], [out])
         launch.native.launch(launch.prepared, scalars, [out])
         return True
 
-    def _planned(
-        self, tensors: Sequence[Tensor], scalars: Sequence[float], path: DerivativePath
-    ) -> Planned:
-        call = Call(self, tensors, scalars, path)
+    def _planned(self, call: Call) -> Planned:
         finals, results = call.finals(), call.results
         function: Function
         if not any(output.numel() for output in finals) or call.nothing_flows_back():
@@ -89,7 +83,7 @@ class Executor:
             function = functools.partial(self._loop, call.path, call.batch, finals)
         else:
             return call.planned(finals)
-        return function, function(tensors, scalars)
+        return function, function(call.tensors, call.scalars)
 
     def _loop(
         self,
@@ -122,10 +116,7 @@ class Executor:
 
 
 def _no_plans(spec: OperatorSpec) -> _C.Plans:
-    kinds = "".join(
-        "s" if a.name in spec.shape_ints and a.dims is None else a.python_type[0].lower()
-        for a in spec.inputs
-    )
+    kinds = "".join(argument.python_type[0].lower() for argument in spec.inputs)
     ints = (
         torch.iinfo(getattr(torch, str(a.dtype))) for a in spec.scalars if a.python_type == "int"
     )

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -10,6 +9,7 @@ import torch
 
 from ... import _C
 from ..._spec.operators import KernelId, KernelTraits, Layout, Manifest, Table
+from ..._spec.sizes import Measures
 
 
 class Kernel(NamedTuple):
@@ -18,17 +18,18 @@ class Kernel(NamedTuple):
     fallback: "Kernel | None" = None  # For sizes that an autoscheduled kernel rejects.
     tables: tuple[Table, ...] = ()
     layout: Layout = ()
+    fixed: tuple[str, ...] = ()  # Scalars for whose present values it was chosen.
 
 
 class KernelSource(Protocol):
-    # Otherwise each derivative kernel writes one gradient, and takes one at each earlier step.
+    # Otherwise a second derivative takes one upstream gradient at a time.
     fuses_gradients: bool
 
-    def find(self, wanted: KernelId, sizes: Mapping[str, int], layout: Layout) -> Kernel:
-        """A kernel that is right for these sizes. It says whether it takes that layout."""
+    def find(self, wanted: KernelId, call: Measures, layout: Layout) -> Kernel:
+        """A kernel that is right for this call. It says whether it takes that layout."""
 
-    def has(self, wanted: KernelId, sizes: Mapping[str, int]) -> bool:
-        """Whether one was built in advance."""
+    def masks(self, wanted: KernelId, call: Measures) -> list[int]:
+        """The gradients of each kernel to run. Together they may be more than were wanted."""
 
     def batches(self, wanted: KernelId) -> bool:
         """Whether a kernel can take the batches in its path; or else they are a loop."""

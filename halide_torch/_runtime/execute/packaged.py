@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import itertools
 import json
 import sys
 from collections.abc import Mapping
@@ -12,8 +13,18 @@ from typing import Any
 import torch
 
 from ..._compiler.build.toolchain import find_compiler
-from ..._spec.operators import KernelId, Layout, OperatorSpec, order_of
-from ..._spec.sizes import belongs
+from ..._spec.operators import (
+    CPU_VARIANTS,
+    KernelId,
+    Layout,
+    OperatorSpec,
+    bits_of,
+    last_derivative,
+    mask_of,
+    order_of,
+    with_gradients,
+)
+from ..._spec.sizes import Measures, Specialty
 from .kernels import Kernel, KernelSource, LoadedLibrary, open_library
 
 
@@ -31,12 +42,11 @@ def _can_compile() -> bool:
 class PackagedKernels:
     """Those of one operator. `folder` is its wheel's, which may hold further libraries."""
 
-    fuses_gradients = False
-
     def __init__(
         self, spec: OperatorSpec, library: LoadedLibrary, folder: Path | None = None
     ) -> None:
         self._spec, self._library, self._folder = spec, library, folder or Path()
+        self._index = _records(folder, "special.json")
         self._programs = {
             k: v for k, v in library.manifest.programs.items() if k.operator == spec.key
         }
@@ -45,18 +55,37 @@ class PackagedKernels:
             for record in _records(folder, "extern.json")
             for operator, path, dtype, target in record["kernels"]
         }
-        self._tuned = [
-            (record["size_class"], open_library(self._folder / record["file"]))
-            for record in _records(folder, "tuned.json")
+        ours = [kernel for kernel in library.kernels if kernel.operator == spec.key]
+        self.fuses_gradients = all(order_of(kernel.path) < 2 for kernel in ours)
+
+    @functools.cached_property
+    def _special(self) -> list[tuple[Specialty, LoadedLibrary]]:
+        return [
+            (Specialty(r["size_class"], r["constants"]), open_library(self._folder / r["file"]))
+            for r in self._index
+            if r["operator"] == self._spec.key
         ]
 
-    def _prebuilt(self, wanted: KernelId, sizes: Mapping[str, int]) -> Kernel | None:
-        tuned = (library for size_class, library in self._tuned if belongs(sizes, size_class))
-        libraries = (*tuned, self._library)
-        return next((each.kernels[wanted] for each in libraries if wanted in each.kernels), None)
+    def _prebuilt(self, wanted: KernelId, call: Measures) -> Kernel | None:
+        libraries = [library for specialty, library in self._special if specialty.covers(call)]
+        targets = [wanted.target]
+        if wanted.target in CPU_VARIANTS:  # Rare passes are not built for every one.
+            targets += reversed(CPU_VARIANTS[: CPU_VARIANTS.index(wanted.target)])
+        for library, target in itertools.product((*libraries, self._library), targets):
+            if kernel := library.kernels.get(wanted._replace(target=target)):
+                return kernel._replace(fixed=tuple(call.ints)) if self._special else kernel
+        return None
 
-    def has(self, wanted: KernelId, sizes: Mapping[str, int]) -> bool:
-        return self._prebuilt(wanted, sizes) is not None
+    def masks(self, wanted: KernelId, call: Measures) -> list[int]:
+        def held(mask: int) -> bool:
+            kernel = wanted._replace(path=with_gradients(wanted.path, mask))
+            known = kernel in self._extern or kernel in self._library.manifest.refusals
+            return known or self._prebuilt(kernel, call) is not None
+
+        last = last_derivative(wanted.path)
+        mask, tensors = wanted.path[last], self._spec.derivative(wanted.path[:last]).tensors
+        choices = ([mask], bits_of(mask), [mask_of(tensor.floating for tensor in tensors)])
+        return next((masks for masks in choices if all(map(held, masks))), [mask])
 
     def batches(self, wanted: KernelId) -> bool:
         if self._spec.key in self._library.manifest.self_scheduled:
@@ -64,15 +93,15 @@ class PackagedKernels:
         own = tuple(step for step in wanted.path if step < 0) == self._spec.own_batch
         return own or (bool(self._programs) and _can_compile())
 
-    def find(self, wanted: KernelId, sizes: Mapping[str, int], layout: Layout) -> Kernel:
+    def find(self, wanted: KernelId, call: Measures, layout: Layout) -> Kernel:
         if record := self._extern.get(wanted):
             return self._open_extern(record).kernels[wanted]
-        if kernel := self._prebuilt(wanted, sizes):
+        if kernel := self._prebuilt(wanted, call):
             return kernel
         if reason := self._library.manifest.refusals.get(wanted):
             raise RuntimeError(f"{wanted.operator}: {reason}")
         if self._programs and _can_compile():
-            return self._compiled.find(wanted, sizes, layout)
+            return self._compiled.find(wanted, call, layout)
         cure = "build its wheel again with this halide-torch"
         if self._programs:
             cure = (
@@ -80,9 +109,11 @@ class PackagedKernels:
             )
         elif self._extern:
             cure = "its extern stages have no derivative"
+        order = order_of(wanted.path)
+        what = f"a derivative of order {order} (forward mode counts as order 2)"
         raise NotImplementedError(
-            f"{wanted.operator}: no {wanted.dtype} kernel for {wanted.target} was built for a "
-            f"derivative of order {order_of(wanted.path)} (forward mode counts as order 2); {cure}"
+            f"{self._spec.name}: no {wanted.dtype} kernel for {wanted.target} was built for "
+            f"{what if order > 1 else 'this call'}; {cure}"
         )
 
     @functools.cached_property

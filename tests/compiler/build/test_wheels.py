@@ -67,13 +67,16 @@ def test_a_wheel_is_built_with_its_schedule_file(tmp_path):
     script = f"""{WITHOUT_TOOLS}
         import tuned_ops
         from halide_torch._runtime.execute.kernels import cpu_variant
+        from halide_torch._spec.operators import KernelId
+        from halide_torch._spec.sizes import Measures
         source = tuned_ops.centred._registration.executor.source
         for shape, tuned in [((256, 512), True), ((200, 600), True), ((3, 5), False)]:
             a = torch.randint(-4, 5, shape).float().requires_grad_()
             assert torch.equal(out := tuned_ops.centred(a), a * a - a.sum(1, keepdim=True))
             assert torch.equal(torch.autograd.grad(out.sum(), a)[0], 2 * a - shape[1])
-            wanted = ("centred", (), "float32", cpu_variant())
-            assert source.has(wanted, dict(zip("ND", shape))) == tuned
+            wanted = KernelId("centred", (), "float32", cpu_variant())
+            found = source.find(wanted, Measures(dict(zip("ND", shape))), ())
+            assert (found.native is not source._library.kernels[wanted].native) == tuned
     """
     run(script, tmp_path / "site")
 
@@ -109,7 +112,7 @@ def test_a_later_format_is_refused_by_name(site, tmp_path):
         wheel.extractall(tmp_path)
     package = tmp_path / "first_ops" / "__init__.py"
     assert "def add(a: Tensor, b: Tensor) -> Tensor" in package.read_text()
-    package.write_text(package.read_text().replace("__file__, 1,", "__file__, 99,"))
+    package.write_text(package.read_text().replace("__file__, 3,", "__file__, 99,"))
     script = f"""{WITHOUT_TOOLS}
         try:
             import first_ops

@@ -84,7 +84,7 @@ def test_a_class_that_is_not_a_generator():
             "'taps'.*dimension 1 is 5, not 3",
         ),
         (lambda t: zoo.sharpen(t(4, 4), 1.0), RuntimeError, r"'image' of shape \[N, H, W\], got 2"),
-        (lambda t: zoo.lookup(t(4, 4), t(2).int()), RuntimeError, "'index' to be torch.int64"),
+        (lambda t: zoo.lookup(t(4, 4), t(2)), RuntimeError, "'index' to be torch.int64"),
         (lambda t: zoo.softmax(t(4, 4).long()), RuntimeError, "'logits' is torch.int64"),
         (lambda t: zoo.sharpen(t(1, 4, 4)), TypeError, r"arguments \(image, amount\)"),
         (lambda t: zoo.sharpen(t(1, 4, 4), t()), TypeError, "'amount' to be a float, got Tensor"),
