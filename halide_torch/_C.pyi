@@ -22,8 +22,8 @@ class Plan:
         pointwise: bool,
         inputs: Sequence[tuple[View, int]],  # With the size of a number that is passed by value.
         tables: Sequence[tuple[int, View]],  # With their addresses.
-        # As allocated, as the kernel sees it, a tensor of its dtype, and its bytes.
-        outputs: Sequence[tuple[View, View, Tensor, int]],
+        # As allocated, as the kernel sees it, a tensor of its dtype, its bytes and its origin.
+        outputs: Sequence[tuple[View, View, Tensor, int, Sequence[int]]],
         steps: Sequence[tuple[Kernel, Sequence[int]]],  # With the outputs that each writes.
         fail: Callable[[Cause, str, int], None],
         owner: object,

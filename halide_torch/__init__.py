@@ -6,11 +6,11 @@ import sys as _sys
 import typing as _typing
 
 from ._compiler.errors import BuildError
-from ._decorator import operator
+from ._decorator import cpp_generator, operator
 from ._version import VERSION as __version__  # noqa: F401
 
 __all__ = ["AddFunction", "MulAddFunction", "add", "check", "imaging", "mul", "muladd", "nn"]
-__all__ += ["BuildError", "explain", "operator", "ops", "tune"]
+__all__ += ["BuildError", "cpp_generator", "explain", "operator", "ops", "tune"]
 
 _NOT_BUILT = (
     f"halide_torch was imported from {__path__[0]}, which holds no compiled extension. In a "

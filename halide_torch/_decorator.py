@@ -1,8 +1,9 @@
-"""`@ht.operator`."""
+"""`@ht.operator` and `ht.cpp_generator`."""
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ._compiler.errors import require_halide
@@ -22,6 +23,7 @@ def operator(
     libraries: Iterable[str] = (),
     defaults: Mapping[str, float] | None = None,
     variants: Iterable[Mapping[str, Any]] | None = None,
+    origin: Mapping[str, Sequence[int]] | None = None,
     autocast: object = None,
     memory_format: object = None,
 ) -> Callable[[type], "Operator"]:
@@ -40,6 +42,8 @@ def operator(
         libraries: Libraries that those files need.
         defaults: Defaults for scalars, such as `{"eps": 1e-6}`.
         variants: Values of GeneratorParams for a wheel to hold, such as `[{"radius": 2}]`.
+        origin: For a generator that reads a margin, the coordinates of an output's first element,
+            such as `{"out": (0, 3, 3)}`.
         autocast: Under autocast, the dtype to cast the inputs to; or `"lower"` for autocast's own.
         memory_format: `torch.preserve_format` lets results follow a channels-last input.
     """
@@ -50,14 +54,15 @@ def operator(
             raise TypeError(f"ht.operator: {name} must be a list, got {value!r}")
     if isinstance(variants, str | Mapping) or not isinstance(variants, Iterable | None):
         raise TypeError(f"ht.operator: variants must be a list, got {variants!r}")
-    if not isinstance(defaults, Mapping | None):
-        raise TypeError(f"ht.operator: defaults must be a dict, got {defaults!r}")
+    for name, given in (("defaults", defaults), ("origin", origin)):
+        if not isinstance(given, Mapping | None):
+            raise TypeError(f"ht.operator: {name} must be a dict, got {given!r}")
     parsed = Signature(signature)
     require_halide()
     from ._compiler.frontend.declaration import declare
     from ._compiler.frontend.options import Options
 
-    options = Options(defaults or {}, list(variants or ()), autocast, memory_format)
+    options = Options(defaults or {}, list(variants or ()), origin or {}, autocast, memory_format)
 
     def decorate(generator: type) -> Any:
         declaration = declare(
@@ -70,3 +75,24 @@ def operator(
         return define(declaration)
 
     return decorate
+
+
+def cpp_generator(source: str | os.PathLike[str], name: str, **params: Any) -> type:
+    """A C++ generator, to pass to `ht.operator(signature)` or as its `backward=`.
+
+    It is compiled now, against Halide's Python package, unless the cache has it.
+
+    Args:
+        source: Its file. A relative path starts at the caller's folder, or else the current one.
+        name: As in `HALIDE_REGISTER_GENERATOR`.
+        params: Values for its GeneratorParams. The operator takes these as keywords too.
+    """
+    caller = sys._getframe(1).f_globals
+    beside = Path(caller.get("__file__", "")).parent / source
+    path = (beside if beside.is_file() else Path(source)).resolve()
+    if not path.is_file():
+        raise FileNotFoundError(f"ht.cpp_generator: no such source file: {beside}")
+    require_halide()
+    from ._compiler.frontend import cpp_generators
+
+    return cpp_generators.cpp_generator(path, name, params, caller)

@@ -144,6 +144,7 @@ def _stable_hash(declaration: Declaration) -> int:
     marks = [(a.batched, a.optional) for a in spec.inputs]
     if any(map(any, marks)) or spec.autocast or spec.preserves_format:
         facts.append([marks, spec.autocast, spec.preserves_format])
+    facts += [declaration.origins] if declaration.origins else []
     # The operators from one factory differ only in what generate() captures.
     for cell in getattr(declaration.generator.generate, "__closure__", None) or ():
         with contextlib.suppress(TypeError, ValueError):  # Not plain data, or not set yet.

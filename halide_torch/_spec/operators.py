@@ -21,6 +21,8 @@ POINTWISE = ("...",)
 # tensors whose bits it sets. A negative one gives those, and every output, a leading dimension.
 DerivativePath: TypeAlias = tuple[int, ...]
 Constant: TypeAlias = bool | int | float | str
+# The generator's coordinates of each output's first element, in torch's order; or none.
+Origins: TypeAlias = tuple[tuple[int, ...], ...]
 
 # A CPU that has one of these has those before it.
 CPU_VARIANTS = ("baseline", "avx2", "avx512")
@@ -201,6 +203,7 @@ class KernelTraits(NamedTuple):
     aligned: bool  # Its inputs must be contiguous and start on 16 bytes.
     atomic: bool  # Its result depends on the order in which threads run.
     all_gradients: bool  # It writes every input's gradient, whichever were asked for.
+    origins: Origins = ()  # Where it expects its outputs to start.
 
 
 class Table(NamedTuple):

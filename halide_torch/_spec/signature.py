@@ -32,7 +32,7 @@ class Signature:
         self.batched: set[str] = set()  # Buffers whose dimensions come after `...`.
         self.optional: set[str] = set()
         self.unbound: dict[str, int] = {}  # Names in the outputs that no input has, with columns.
-        self.inputs = self._parse_side(0, arrow, is_input=True)
+        self.inputs = self._parse_side(0, arrow, is_input=True) if arrow else {}
         self.outputs = self._parse_side(arrow + 2, len(text), is_input=False)
         self._check_buffers()
         if self.batched == self._columns.keys() and not any((self.inputs | self.outputs).values()):

@@ -17,15 +17,15 @@ using View = std::pair<Sizes, Sizes>;
 // _C.pyi says what each argument is.
 PythonPlan make_plan(int device, bool pointwise, const std::vector<std::pair<View, int>>& inputs,
                      const std::vector<std::pair<uintptr_t, View>>& tables,
-                     const std::vector<std::tuple<View, View, py::object, int64_t>>& outputs,
+                     const std::vector<std::tuple<View, View, py::object, int64_t, Sizes>>& outputs,
                      const std::vector<std::pair<Kernel, std::vector<int>>>& steps, py::object fail,
                      py::object owner) {
   const auto geometry = [](const View& view) { return Geometry{view.first, view.second}; };
   Plan plan{device, pointwise, {}, {}, {}, {}};
   for (const auto& [view, bytes] : inputs) plan.inputs.push_back({geometry(view), bytes});
   for (const auto& [address, view] : tables) plan.tables.push_back({address, geometry(view)});
-  for (const auto& [whole, view, example, bytes] : outputs) {
-    plan.outputs.push_back({geometry(whole), geometry(view), dtype_of(example), bytes});
+  for (const auto& [whole, view, example, bytes, origin] : outputs) {
+    plan.outputs.push_back({geometry(whole), geometry(view), dtype_of(example), bytes, origin});
   }
   for (const auto& [kernel, written] : steps) plan.steps.push_back({kernel, written});
   return {std::move(plan), std::move(fail), std::move(owner)};

@@ -47,10 +47,11 @@ void run_with_buffers(const Call& call, const Plan::Step& step) {
 
   size_t next = 0;
   halide_dimension_t* dimension = dimensions.data();
-  const auto add_buffer = [&](const void* data, const Geometry& view) {
+  const auto add_buffer = [&](const void* data, const Geometry& view, const Sizes& origin = {}) {
     slots[next].buffer = kernel.wrap(next, const_cast<void*>(data), dimension, plan.device);
     for (int d = kernel.parameter(next).dimensions - 1; d >= 0; --d) {
-      *dimension++ = halide_dimension_t(0, view.sizes.at(d), view.strides.at(d));
+      *dimension++ = halide_dimension_t(origin.empty() ? 0 : origin.at(d), view.sizes.at(d),
+                                        view.strides.at(d));
     }
     arguments[next] = &slots[next].buffer;
     ++next;
@@ -62,7 +63,9 @@ void run_with_buffers(const Call& call, const Plan::Step& step) {
     slots[next].scalar = convert(kernel, next, call.scalars[i]);
     arguments[next] = &slots[next].scalar;
   }
-  for (const int index : step.outputs) add_buffer(call.result(index), plan.outputs[index].view);
+  for (const int index : step.outputs) {
+    add_buffer(call.result(index), plan.outputs[index].view, plan.outputs[index].origin);
+  }
   kernel.run(arguments.data(), plan.device);
 }
 
@@ -105,7 +108,7 @@ void Plan::run(const void* const* data, const Number* scalars, size_t scalar_cou
                OwnedTensor* results) const {
   const Call call{*this, data, scalars, scalar_count, results};
   for (size_t i = 0; i < outputs.size(); ++i) {
-    const auto& [whole, view, dtype, bytes] = outputs[i];
+    const auto& [whole, view, dtype, bytes, origin] = outputs[i];
     if (!results[i]) {
       results[i] =
           empty_tensor(whole.sizes.size(), whole.sizes.data(), whole.strides.data(), dtype, device);

@@ -30,6 +30,7 @@ struct Plan {
     Geometry whole, view;
     int32_t dtype;
     int64_t bytes;
+    Sizes origin;  // The kernel's coordinates of its first element, unless they are all 0.
   };
   struct Step {
     Kernel kernel;

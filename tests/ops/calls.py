@@ -37,8 +37,8 @@ def scan(b=(2, 3, 5), c=(2, 3, 5), rest=([4], [2, 4, 5], [4]), length=5, **optio
 
 
 def attention(queries=3, channels=3):
-    def places():  # A third of them lie outside.
-        return torch.rand(2, queries, 2, 2, 2, 2).double() * 1.4 - 0.2
+    def places():  # Some lie outside, and none on a kink.
+        return (torch.randint(-7, 39, (2, queries, 2, 2, 2, 2)).double() * 2 + 1) / 64
 
     levels = [torch.tensor([[3, 4], [2, 1]]), torch.tensor([0, 12])]
     return Call("ms_deform_attn", [[2, 14, 2, channels], *levels, places, [2, queries, 2, 2, 2]])

@@ -7,11 +7,14 @@ builds an entry holds its lock, so the others wait and then find it.
 
 import collections
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import shutil
+import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -129,3 +132,23 @@ def _mark_used(record: Path) -> None:
 
 def _seal(folder: Path, files: list[str], facts: Any) -> str:
     return digest(facts, *((folder / file).read_bytes() for file in files))
+
+
+def open_cache() -> Cache:
+    folder = user_cache_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        warnings.warn(
+            f"cannot write to the kernel cache {folder} ({error.strerror}), so new kernels are "
+            "not kept; set HALIDE_TORCH_CACHE to move it",
+            stacklevel=2,
+        )
+        return Cache(Path(_temporary_folder().name), read_only=folder)
+    return Cache(folder)
+
+
+@functools.cache
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="halide-torch-", ignore_cleanup_errors=True)

@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 
 from ..errors import BuildError
-from ..frontend.declaration import Declaration
+from ..frontend.declaration import Declaration, folder_of
 from .cache import Cache, digest
 from .extern_stages import guard_source
 from .linking import HALIDE_INCLUDE, Library
-from .toolchain import find_compiler, run_compiler
+from .toolchain import find_compiler, run_compiler, with_own_headers
 from .torch_files import TorchFiles
 
 # In `libraries=`, these are linked into the CUDA variant alone.
@@ -36,7 +36,7 @@ class ExternCode:
         self.installed = [*filter(None, map(torch.library, own))]
         self.installed += map(torch.cuda_library, from_cuda)
 
-        folder = Path(declaration.generator.generate.__code__.co_filename).parent
+        folder = folder_of(declaration.generator)
         self._libraries = [
             _library(name, folder) for name in declaration.libraries if name not in _CUDA_LIBRARIES
         ]
@@ -71,7 +71,7 @@ class ExternCode:
         library.link(output, objects, libraries)
 
     def _source_key(self, source: Path) -> str:
-        texts = [file.read_bytes() for file in _with_own_headers(source)]
+        texts = [file.read_bytes() for file in with_own_headers(source)]
         return digest(find_compiler(), self.torch, self._flags, *texts)
 
     def _compile(self, source: Path, cache: Cache) -> Path:
@@ -88,14 +88,3 @@ def _library(name: str, folder: Path) -> Path | str:
     if not (folder / name).is_file():
         raise BuildError(f"no such library: {folder / name}")
     return (folder / name).absolute()
-
-
-def _with_own_headers(source: Path) -> list[Path]:
-    """The source, and every file that it reaches through `#include "..."`."""
-    files = [source]
-    for file in files:
-        for name in re.findall(r'#\s*include\s*"(.+?)"', file.read_text(errors="replace")):
-            header = (file.parent / name).resolve()
-            if header.is_file() and header not in files:
-                files.append(header)
-    return files

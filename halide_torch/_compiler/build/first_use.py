@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from ..._spec.operators import Manifest, order_of
 from ..errors import BuildError
 from ..frontend.declaration import Declaration
 from ..schedule.choices import Question
-from .cache import Cache, Entry, digest, user_cache_folder
+from .cache import Cache, Entry, digest, open_cache
 from .extern import ExternCode
 from .isolation import Job, TimedOut, run_isolated
 from .kernels import KernelRequest, build_kernel, build_runtime, compiler_version, formula_digest
@@ -148,23 +147,3 @@ def _run(
         if len(outcomes) < len(jobs) or any(getattr(o, "built", False) for o in outcomes.values()):
             cache.tidy()
     return [outcomes[index] for index in range(len(jobs))]
-
-
-def open_cache() -> Cache:
-    folder = user_cache_folder()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        warnings.warn(
-            f"cannot write to the kernel cache {folder} ({error.strerror}), so new kernels are "
-            "not kept; set HALIDE_TORCH_CACHE to move it",
-            stacklevel=2,
-        )
-        return Cache(Path(_temporary_folder().name), read_only=folder)
-    return Cache(folder)
-
-
-@functools.cache
-def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="halide-torch-", ignore_cleanup_errors=True)

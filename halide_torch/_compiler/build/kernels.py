@@ -194,13 +194,14 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
 
     def schedule() -> Pipeline:
         program, setting = request.to_schedule(formula.program)
-        fresh = Interface(spec, dtype, rank, setting.estimates.exact)
+        ints = {name: value for name, value in request.constants if name in spec.shape_ints}
+        fresh = Interface(spec, dtype, rank, setting.estimates.exact | ints)
         if autoscheduler:
             sizes = request.autoschedule_for or {}
             return pipelines.autoscheduled(program, fresh, autoscheduler, sizes, target)
-        pipeline = (pipelines.strided if strided else pipelines.automatic)(
-            program, fresh, setting, target
-        )
+        if strided:
+            return pipelines.strided(program, fresh, setting, target)
+        pipeline = pipelines.automatic(program, fresh, setting, target)
         questions.update(setting.choices.asked)
         return pipeline
 
@@ -229,7 +230,7 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
     def compile_into(folder: Path) -> dict[str, Any]:
         pipeline = by_hand or schedule()
         stages = extern_functions(pipeline.program, declaration.spec)
-        traits = KernelTraits(not strided, False, False, all_gradients)
+        traits = KernelTraits(not strided, False, False, all_gradients, pipeline.origins)
         traits = _compile(pipeline, request, target, folder / name, traits)
         facts = {"traits": traits, "tables": pipeline.tables, "stages": stages}
         return facts | {"warnings": messages, "questions": questions}

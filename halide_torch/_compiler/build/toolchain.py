@@ -1,6 +1,7 @@
 """Finds and runs the machine's C++ compiler."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -14,12 +15,22 @@ from ..errors import BuildError
 def find_compiler() -> list[str] | None:
     chosen = os.environ.get("CXX")
     defaults = ["cl"] if sys.platform == "win32" else ["c++", "g++", "clang++"]
-    candidates = [shlex.split(chosen)] if chosen else [[name] for name in defaults]
-    return next((command for command in candidates if shutil.which(command[0])), None)
+    candidates = [[chosen], _words(chosen)] if chosen else [[name] for name in defaults]
+    return next((command for command in candidates if command and shutil.which(command[0])), None)
+
+
+def _words(command: str) -> list[str]:
+    """On Windows a backslash is part of a path."""
+    try:
+        return shlex.split(command.replace("\\", "\\\\") if sys.platform == "win32" else command)
+    except ValueError:  # An open quote.
+        return []
 
 
 def run_compiler(arguments: Sequence[str | Path], folder: Path) -> None:
     compiler = find_compiler()
+    if compiler is None and (chosen := os.environ.get("CXX")):
+        raise BuildError(f"no C++ compiler found: CXX is '{chosen}', and there is no such program")
     if compiler is None:
         raise BuildError(
             "no C++ compiler found: install g++ or clang (apt install g++, xcode-select --install, "
@@ -29,4 +40,21 @@ def run_compiler(arguments: Sequence[str | Path], folder: Path) -> None:
         [*compiler, *map(str, arguments)], cwd=folder, capture_output=True, text=True, check=False
     )
     if done.returncode:
-        raise BuildError(f"the C++ compiler failed:\n{(done.stdout + done.stderr)[-4000:]}")
+        output = _shortened(done.stdout + done.stderr)
+        raise BuildError(f"the C++ compiler failed ({' '.join(compiler)}):\n{output}")
+
+
+def _shortened(output: str) -> str:
+    """A compiler's first error is the one that matters."""
+    return output if len(output) < 6000 else f"{output[:4000]}\n...\n{output[-1500:]}"
+
+
+def with_own_headers(source: Path) -> list[Path]:
+    """The source, and every file that it reaches through `#include "..."`."""
+    files = [source]
+    for file in files:
+        for name in re.findall(r'#\s*include\s*"(.+?)"', file.read_text(errors="replace")):
+            header = (file.parent / name).resolve()
+            if header.is_file() and header not in files:
+                files.append(header)
+    return files

@@ -19,9 +19,8 @@ from ..errors import BuildError, Refusal
 from ..frontend.declaration import Declaration
 from ..frontend.discovery import declarations_in
 from .ahead_of_time import build_library
-from .cache import Cache
+from .cache import Cache, open_cache
 from .extern import ExternCode
-from .first_use import open_cache
 from .linking import SHARED_SUFFIX, Library, template
 from .special import build_special, link_special, tuned_requests
 

@@ -81,16 +81,16 @@ def _tile(func: Any, axes: list[Any], placement: Placement) -> Any:
     """Returns the level at which a tile's producers are computed."""
     lanes, inner, outer = _vectorize(func, axes, placement), [], {}
     for d in _rows(len(axes), placement):
-        size = placement.tile[d]
+        side = placement.tile[d]
         step = placement.width * placement.phases if d == placement.axis else 1
-        if size is None:
+        if side is None:
             inner.append(axes[d])
-        elif size == 1 and not placement.shared:
+        elif side == 1 and not placement.shared:
             outer[d] = axes[d]
         else:
             inner.append(axes[d])
             outer[d] = hl.Var(f"tile{len(outer)}")
-            func.split(axes[d], outer[d], axes[d], max(size // step, 1), GUARD)
+            func.split(axes[d], outer[d], axes[d], max(side // step, 1), GUARD)
     tiles = [outer[d] for d in placement.shared or outer]
     _order(func, lanes, inner, tiles)
     if not tiles:
@@ -120,7 +120,8 @@ def _vectorize(func: Any, axes: list[Any], placement: Placement) -> list[Any]:
     func.split(lane, lane, phase, placement.phases).unroll(phase).vectorize(lane)
     for d in placement.written_out:
         func.unroll(axes[d])
-    return [phase, lane, *(axes[d] for d in placement.written_out)]
+    # With phases inside the lanes, Halide 21 takes one phase's variables for another's.
+    return [lane, phase, *(axes[d] for d in placement.written_out)]
 
 
 def _order(func: Any, lanes: list[Any], inner: list[Any], outer: list[Any]) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,11 +18,12 @@ from ..ir.intervals import Span
 from ..ir.program import Extern, Program, Stage, own
 from ..ir.simplify import constant_of
 from ..schedule.costs import work
-from ..schedule.plan import stages_of
+from ..schedule.plan import Placement, stages_of
 from .expressions import Translator
 
 GUARD_PREFIX = "halide_torch_guard_"
 _MOST_UNROLLED = 400  # Operations, over all the copies.
+_PLAIN = Placement(unrolled=False)
 
 
 @dataclass
@@ -45,15 +46,15 @@ class Funcs:
     ) -> None:
         self.program, self._interface, self._inputs = program, interface, inputs
         self.stages: dict[str, Defined] = {}
-        self._numbers, self._unrolls, self._on_gpu = itertools.count(), False, on_gpu
+        self._numbers, self._placement, self._on_gpu = itertools.count(), _PLAIN, on_gpu
         self._zero = self._unknown_zero() if on_gpu and _finds_ties(program) else None
 
     def define_stages(
-        self, stores: Mapping[str, Callable[[Any], Any]], unrolled: Container[str]
+        self, stores: Mapping[str, Callable[[Any], Any]], placements: Mapping[str, Placement]
     ) -> None:
         """`stores` convert the outputs to their tensors' types."""
         for name, stage in stages_of(self.program).items():
-            self._unrolls = name in unrolled
+            self._placement = placements.get(name, _PLAIN)
             self.stages[name] = self._define(stage, stores.get(name, lambda value: value))
 
     def translator(self, known: Mapping[Expr, Any], updated: Any = None) -> Translator:
@@ -89,7 +90,7 @@ class Funcs:
             self._define_extern(defined, stage, stage.extern)
             return defined
         values = map(self.translator(known), stage.values)
-        defined.func[tuple(defined.axes)] = _packed([*map(store, values)])
+        defined.func[tuple(defined.axes)] = self._value([*map(store, values)], not stage.update)
         if update := stage.update:
             loops = dict(zip(update.counters, update.loops, strict=True))
             self._update(
@@ -100,8 +101,15 @@ class Funcs:
                 update.assigned(),
                 update.where,
                 bool(update.combine),
+                of_stage=True,
             )
         return defined
+
+    def _value(self, values: list[Any], has_tail: bool) -> Any:
+        if has_tail and self._placement.scalar_tail:  # Halide cannot mask a promise.
+            type_ = values[0].type()
+            values[0] = hl.unsafe_promise_clamped(values[0], type_.min(), type_.max())
+        return _packed(values)
 
     def _fold(self, e: Expr, translate: Translator) -> list[Any]:
         """Halide computes a Func with no schedule in the innermost loop of its reader."""
@@ -147,6 +155,7 @@ class Funcs:
         values: Sequence[Expr],
         where: Expr,
         combines: bool,
+        of_stage: bool = False,
     ) -> None:
         plain = self.translator({})
         defined.extents = [plain(span.extent) for span in loops.values()]
@@ -161,12 +170,13 @@ class Funcs:
             values = (_mentioning(next(iter(loops)), values[0]), *values[1:])
         index, written = tuple(map(translate, place)), list(map(translate, values))
         held = _components(defined.func, index)
-        defined.func[index] = _packed(written if combines else loaded_together(written, held))
+        written = written if combines else list(loaded_together(written, held))
+        defined.func[index] = self._value(written, of_stage)
         self._unroll(defined, loops, (*place, *values, where))
 
     def _unroll(self, defined: Defined, loops: Mapping[Expr, Span], roots: Sequence[Expr]) -> None:
         nodes = list(walk(roots, lambda e: e.args if e.data else ()))
-        if not self._unrolls or any(e.op == "fold" for e in nodes):
+        if not self._placement.unrolled or any(e.op == "fold" for e in nodes):
             return
         size = 1 + sum(map(bool, map(work, nodes)))
         for counter, (variable, span) in zip(defined.counters, loops.items(), strict=True):

@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 import halide as hl
 import numpy as np
 
-from ..._spec.operators import Table
+from ..._spec.operators import Origins, Table
 from ..._spec.signature import evaluate
 from ..frontend import dtypes, hooks
 from ..frontend.declaration import Declaration
@@ -40,6 +41,7 @@ class Pipeline:
     repeatable: bool = True  # In spite of atomics, if it has any.
     dense: bool = False  # Its vectors need contiguous tensors.
     tables: list[Table] = field(default_factory=list)  # Passed after the tensors.
+    origins: Origins = ()
     owner: Any = None  # Keeps the memory of embedded Buffers alive.
 
     def halide(self) -> Any:
@@ -138,9 +140,10 @@ def by_hand(
     if declaration.schedule != "manual" and done.instance.schedule() is NotImplemented:
         return None
     outputs = [done.outputs[output.name] for output in interface.spec.outputs]
-    _constrain(outputs, interface)
-    parameters = list(interface.buffers.values())
-    return Pipeline(program, interface, outputs, parameters, given=True, owner=done.instance)
+    origins = () if backward else declaration.origins
+    _constrain(outputs, interface, origins)
+    pipeline = Pipeline(program, interface, outputs, list(interface.buffers.values()))
+    return replace(pipeline, given=True, origins=origins, owner=done.instance)
 
 
 def _defined(
@@ -159,8 +162,7 @@ def _defined(
         )
         for i, o in enumerate(interface.spec.outputs)
     }
-    unrolled = [name for name, placement in schedule.placements.items() if placement.unrolled]
-    funcs.define_stages(stores if whole else {}, unrolled)
+    funcs.define_stages(stores if whole else {}, schedule.placements)
     pipeline.outputs = [funcs.stages[output_name(i)].func for i in range(len(program.outputs))]
     if whole:
         _constrain(pipeline.outputs, interface)
@@ -196,6 +198,6 @@ def _table_reader(
     return read
 
 
-def _constrain(outputs: list[Any], interface: Interface) -> None:
-    for output, argument in zip(outputs, interface.spec.outputs, strict=True):
-        interface.constrain(output.output_buffer(), argument)
+def _constrain(outputs: list[Any], interface: Interface, origins: Origins = ()) -> None:
+    for output, argument, origin in zip_longest(outputs, interface.spec.outputs, origins):
+        interface.constrain(output.output_buffer(), argument, origin)

@@ -17,6 +17,7 @@ from ..._spec.operators import (
     Constant,
     DerivativePath,
     OperatorSpec,
+    Origins,
     ProgramId,
     order_of,
 )
@@ -25,7 +26,7 @@ from ..._spec.variants import checked_parameters, variant_spec
 from ..build.schedule_files import TunedSchedule, read_schedules
 from . import hooks
 from .dtypes import TYPES
-from .options import Options, autocast_name, preserves_format, with_defaults
+from .options import Options, autocast_name, checked_origins, preserves_format, with_defaults
 
 # With the devices for which each can schedule.
 AUTOSCHEDULERS = {
@@ -61,6 +62,7 @@ class Declaration:
     template: OperatorSpec | None = None
     variants: tuple[Mapping[str, Constant], ...] = ()  # The GeneratorParams that a wheel holds.
     programs: Mapping[ProgramId, str] = field(default_factory=dict)  # In place of the generators.
+    origins: Origins = ()
 
     @staticmethod
     def of_package(spec: OperatorSpec, programs: Mapping[ProgramId, str]) -> "Declaration":
@@ -166,8 +168,10 @@ def declare(
     if hand_written:
         _check_backward(hand_written, spec)
     files = _paths(generator, sources, "source")
-    return Declaration(
-        spec, generator, hand_written, schedule, files, (*libraries,), (*tuned,), template, variants
+    origins = checked_origins(spec, options.origin)
+    declaration = Declaration(spec, generator, hand_written, schedule, files, (*libraries,))
+    return replace(
+        declaration, tuned=(*tuned,), template=template, variants=variants, origins=origins
     )
 
 
@@ -258,10 +262,13 @@ def _check_backward(backward: Any, spec: OperatorSpec) -> None:
             raise ValueError(f"{spec.name}: '{name}' must have the rank of '{expected.name}'")
 
 
+def folder_of(generator: Any) -> Path:
+    """Relative paths start at the file that defines it."""
+    return Path(getattr(generator, "_file", generator.generate.__code__.co_filename)).parent
+
+
 def _paths(generator: Any, names: Iterable[str | os.PathLike[str]], kind: str) -> tuple[Path, ...]:
-    """Relative paths start at the file that defines the generator."""
-    folder = Path(generator.generate.__code__.co_filename).parent
-    paths = tuple((folder / name).resolve() for name in names)
+    paths = tuple((folder_of(generator) / name).resolve() for name in names)
     for path in paths:
         if not path.is_file():
             raise FileNotFoundError(f"{generator.__name__}: no such {kind} file: {path}")

@@ -12,8 +12,9 @@ from ..errors import BuildError, Refusal
 from ..ir.expr import Expr, walk
 from ..ir.intervals import Analysis
 from ..ir.normalize import normalize, with_zeros_for, without_float16
-from ..ir.program import Program, Requirement, Stage
+from ..ir.program import Program, Requirement, Stage, at, axes
 from ..ir.serialization import deserialized
+from ..ir.simplify import simplify
 from . import dtypes, hooks
 from .declaration import Declaration, backward_members
 from .flatbuffer import Table
@@ -31,6 +32,7 @@ class Run:
     interface: Interface
     instance: Any
     outputs: dict[str, Any]  # By their names in the spec.
+    aliases: dict[str, str]  # The Program's name for each input.
 
 
 @dataclass(frozen=True)
@@ -57,43 +59,52 @@ def run(
     outputs: Mapping[str, Argument] = {argument.name: argument for argument in spec.outputs}
     if backward:
         inputs, outputs = backward_members(spec)
-    buffers, absent = iter(interface.buffers.values()), declaration.spec.absent
-    members = {}
+    generator, absent = (
+        declaration.backward if backward else declaration.generator,
+        declaration.spec.absent,
+    )
+    # A pipeline from C++ takes nothing but buffers, under the names that it declared.
+    in_cpp, tensors = hasattr(generator, "_in_cpp"), iter(interface.spec.tensors)
+    members, aliases = {}, {}
     for name, argument in inputs.items():
         if name in absent:
-            members[name] = _stand_in(argument, interface, own or spec.strided)
+            aliases[label := name if in_cpp else ABSENT + name] = ABSENT + name
+            members[name] = _stand_in(
+                label, argument, interface, own or (spec.strided and not in_cpp)
+            )
         elif argument.dims is None:
             members[name] = interface.scalars[name]
-        else:  # A pointwise formula has no sizes to ask for.
-            members[name] = hl.Func(next(buffers)) if spec.strided else next(buffers)
+        else:
+            aliases[name] = (tensor := next(tensors)).name
+            buffer = (
+                interface.declare(tensor, name) if name != tensor.name else interface.buffers[name]
+            )
+            # A pointwise formula has no sizes to ask for.
+            members[name] = hl.Func(buffer) if spec.strided and not in_cpp else buffer
     funcs = {
         name: hl.Func([_declared_type(a, interface)], len(interface.dims(a)), name)
         for name, a in outputs.items()
     }
-    generator = declaration.backward if backward else declaration.generator
     instance = hooks.run_generator(generator, target, members | funcs, dict(spec.parameters))
-    funcs = {
-        name: func
-        for name, func in funcs.items()
-        if name not in (f"d_{a}" for a in absent) or not backward
-    }
+    unwanted = [f"d_{name}" for name in absent if backward]
+    funcs = {name: getattr(instance, name) for name in funcs if name not in unwanted}
     for name, func in funcs.items():
         if not func.defined():
             raise BuildError(f"generate() does not define the output '{name}'")
     names = [output.name for output in written_spec(declaration.spec, backward).outputs]
-    return Run(interface, instance, dict(zip(names, funcs.values(), strict=True)))
+    return Run(interface, instance, dict(zip(names, funcs.values(), strict=True)), aliases)
 
 
 def _declared_type(argument: Argument, interface: Interface) -> Any:
     return dtypes.halide_type(argument.dtype or interface.type_of(argument))
 
 
-def _stand_in(argument: Argument, interface: Interface, as_func: bool) -> Any:
+def _stand_in(name: str, argument: Argument, interface: Interface, as_func: bool) -> Any:
     """For an absent input. The Program gets zeros in place of a buffer's elements."""
     type_, rank = _declared_type(argument, interface), len(interface.dims(argument))
     if not as_func:
-        return hl.ImageParam(type_, rank, ABSENT + argument.name)
-    zeros = hl.Func(ABSENT + argument.name)
+        return hl.ImageParam(type_, rank, name)
+    zeros = hl.Func(name)
     zeros[tuple(hl.Var() for _ in range(rank))] = hl.cast(type_, 0)
     return zeros
 
@@ -108,7 +119,7 @@ def read(declaration: Declaration, backward: bool, dtype: str, target: Any, rank
 
     # A Func that holds a requirement's expressions takes them into the serialized pipeline.
     demands = [*hooks.requirements(done.instance), *_constraints(done)]
-    holders = [hl.Func() for _ in demands]
+    holders = [hl.Func(f"halide_torch_demand{number}") for number in range(len(demands))]
     for holder, (condition, message) in zip(holders, demands, strict=True):
         holder[()] = (condition, *(part for part in message if not isinstance(part, str)))
     pipeline = Table.pipeline(
@@ -117,16 +128,22 @@ def read(declaration: Declaration, backward: bool, dtype: str, target: Any, rank
 
     every = declaration.with_every_input.tensors
     absent = {ABSENT + t.name: interface.input(t) for t in every if t.name in spec.absent}
-    reader = PipelineReader(pipeline, {t.name: interface.input(t) for t in spec.tensors} | absent)
+    reader = PipelineReader(
+        pipeline, {t.name: interface.input(t) for t in spec.tensors} | absent, done.aliases
+    )
+    values = [reader.values(func.name()) for func in done.outputs.values()]
+    for position, origin in enumerate(() if backward else declaration.origins):
+        point = [axis + low for axis, low in zip(axes(len(origin)), origin[::-1], strict=True)]
+        values[position] = tuple(simplify(at(value, point)) for value in values[position])
     outputs = tuple(
-        Stage(interface.box(argument), reader.values(func.name()), label=argument.name)
-        for func, argument in zip(done.outputs.values(), spec.outputs, strict=True)
+        Stage(interface.box(argument), each, label=argument.name)
+        for each, argument in zip(values, spec.outputs, strict=True)
     )
     requirements = []
     for holder, (_, message) in zip(holders, demands, strict=True):
-        condition, *values = reader.expressions(holder.name())
+        condition, *shown = reader.expressions(holder.name())
         if not Analysis({}).proves(condition):
-            parts = tuple(part if isinstance(part, str) else values.pop(0) for part in message)
+            parts = tuple(part if isinstance(part, str) else shown.pop(0) for part in message)
             requirements.append(Requirement(condition, parts))
     inputs = {name: source for name, source in reader.inputs.items() if name not in absent}
     program = Program(inputs, reader.stages, outputs, tuple(requirements))
@@ -186,7 +203,9 @@ def _check_pointwise(program: Program) -> None:
             if reads_input and program.inputs[e.detail[0]].contents is None:
                 misused = [stage.ranges.get(i) for i in e.args] != list(whole)
             else:
-                misused = e in spanning or (reads_input and bool(spanning & {*e.args}))
+                misused = (
+                    e in spanning or e.op == "size" or (reads_input and bool(spanning & {*e.args}))
+                )
             if misused:
                 raise BuildError(
                     f"'{stage.label}' uses coordinates, but an operator with a [...] signature "

@@ -1,6 +1,6 @@
 """A kernel's parameters: as a Program names them, and as Halide's objects."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import halide as hl
@@ -28,9 +28,13 @@ class Interface:
         for name in spec.shape_ints:
             self.extents.setdefault(name, hl.i32(self.scalars[name]))
         for tensor in spec.tensors:
-            stored = dtypes.storage_type(tensor.dtype or dtype)
-            self.buffers[tensor.name] = hl.ImageParam(stored, len(self.dims(tensor)), tensor.name)
-            self.constrain(self.buffers[tensor.name], tensor)
+            self.declare(tensor, tensor.name)
+
+    def declare(self, tensor: Argument, name: str) -> Any:
+        stored = dtypes.storage_type(tensor.dtype or self.dtype)
+        buffer = self.buffers[tensor.name] = hl.ImageParam(stored, len(self.dims(tensor)), name)
+        self.constrain(buffer, tensor)
+        return buffer
 
     def dims(self, argument: Argument) -> tuple[str, ...]:
         if self.spec.pointwise:
@@ -51,15 +55,17 @@ class Interface:
     def input(self, tensor: Argument) -> Input:
         return Input(self.type_of(tensor), self.box(tensor))
 
-    def constrain(self, buffer: Any, argument: Argument) -> None:
+    def constrain(self, buffer: Any, argument: Argument, origin: Sequence[int] = ()) -> None:
         """Tells Halide what the run time has checked."""
         for index in range(buffer.dimensions()):
-            buffer.dim(index).set_min(0)
+            buffer.dim(index).set_min(origin[-1 - index] if origin else 0)
         for index, dimension in enumerate(reversed(self.dims(argument))):
             if dimension in self.extents or dimension.isdigit():
                 buffer.dim(index).set_extent(evaluate(dimension, self.extents))
             elif dimension.isidentifier():
                 self.extents[dimension] = buffer.dim(index).extent()
+            elif isinstance(extent := evaluate(dimension, self.extents), int):
+                buffer.dim(index).set_extent(extent)
 
     def arguments(self, buffers: list[Any]) -> list[Any]:
         """For Halide's compiler, with these before the scalars."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..._spec.operators import FLOATING_DTYPES, Argument
+from ..._spec.operators import FLOATING_DTYPES, Argument, OperatorSpec, Origins
 
 _ACCEPTED = {"float": (float, int), "int": (int,), "bool": (bool,)}
 
@@ -12,6 +12,7 @@ _ACCEPTED = {"float": (float, int), "int": (int,), "bool": (bool,)}
 class Options(NamedTuple):
     defaults: Mapping[str, Any]
     variants: Iterable[Mapping[str, Any]]
+    origin: Mapping[str, Any]
     autocast: object
     memory_format: object
 
@@ -34,6 +35,28 @@ def with_defaults(
         replace(a, default=scalars[a.name][0](defaults[a.name])) if a.name in defaults else a
         for a in inputs
     )
+
+
+def checked_origins(spec: OperatorSpec, given: Mapping[str, Any]) -> Origins:
+    ranks = {output.name: len(output.dims or ()) for output in spec.outputs}
+    for name, origin in given.items():
+        if name not in ranks or spec.pointwise:
+            known = (
+                "a pointwise operator has no coordinates"
+                if spec.pointwise
+                else f"the outputs are {list(ranks)}"
+            )
+            raise ValueError(f"{spec.name}: origin names '{name}', but {known}")
+        ints = isinstance(origin, Sequence) and all(
+            type(o) is int and abs(o) < 2**20 for o in origin
+        )
+        if not ints or len(origin) != ranks[name]:
+            raise ValueError(
+                f"{spec.name}: expected the origin of '{name}' to be {ranks[name]} ints within "
+                f"2**20 of zero, got {origin!r}"
+            )
+    every = tuple(tuple(given.get(name, [0] * rank)) for name, rank in ranks.items())
+    return every if any(map(any, every)) else ()
 
 
 def autocast_name(operator: str, autocast: object) -> str | None:

@@ -20,8 +20,10 @@ _FUNC_ARGUMENT, _TABLE_ARGUMENT, _SCALAR_ARGUMENT = 1, 2, 3
 class PipelineReader:
     """Stages get names of our own, so nothing depends on the numbers in Halide's."""
 
-    def __init__(self, pipeline: Table, inputs: Mapping[str, Input]) -> None:
-        self.inputs = dict(inputs)
+    def __init__(
+        self, pipeline: Table, inputs: Mapping[str, Input], aliases: Mapping[str, str]
+    ) -> None:
+        self.inputs, self._aliases = dict(inputs), aliases
         self.stages: dict[str, Stage] = {}
         self._order = pipeline.funcs
         self._funcs = {func.name: func for func in self._order}
@@ -101,9 +103,9 @@ class PipelineReader:
 
     def _input(self, parameter: str, table: str) -> str:
         if parameter:
-            if parameter not in self.inputs:
+            if parameter not in self._aliases:
                 raise BuildError(f"'{parameter}' is not one of the generator's inputs")
-            return parameter
+            return self._aliases[parameter]
         if table not in self._names:
             self._names[table] = (
                 f"%table{sum(i.contents is not None for i in self.inputs.values())}"

@@ -131,7 +131,7 @@ def _finished(schedule: Schedule, setting: Setting) -> Schedule:
     for name, stage in stages_of(program).items():
         placement = schedule.placements[name]
         stage = stage.transform(lambda e: in_blocks(e, estimates, program.confined))
-        if placement.width > 1:
+        if placement.width > 1 and not placement.scalar_tail:
             stage = with_tails_masked(stage, placement, estimates)
         if placement.width > 1 and program.confined:
             stage = without_branches(stage, stage.axes[placement.axis])

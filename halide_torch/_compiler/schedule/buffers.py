@@ -1,6 +1,7 @@
 """The buffers' layouts, and copies in other layouts for the stages that read them many times."""
 
 import collections
+import dataclasses
 from typing import NamedTuple
 
 from ..ir.estimates import Estimates
@@ -37,7 +38,12 @@ class Buffers:
         self._copies: dict[tuple[Stage, int], str] = {}
         self._inputs, self._estimates, self._lanes = program.inputs, estimates, lanes
 
-    def add(self, name: str, stage: Stage, placement: Placement) -> None:
+    def add(self, name: str, stage: Stage, placement: Placement, regular: bool) -> None:
+        """A stage is `regular` if its loads are dense. Masking others takes LLVM minutes."""
+        if not regular and placement.width > 1:
+            row, step = stage.box[placement.axis], placement.width * placement.phases
+            if self._estimates.most(row) >= 4 * step and not self._estimates.divides(step, row):
+                placement = dataclasses.replace(placement, scalar_tail=True)
         self.stages[name], self.placements[name] = stage, placement
 
     def step(self, read: Expr, variable: Expr) -> float | None:
@@ -94,7 +100,7 @@ class Buffers:
             order = {v: ranges[v] for v in (variable, row, *ranges)}
             holder, (read,) = staged("", [e], order, f"a copy for {stage.label}")
             name = self._copies.setdefault((holder, 0), f"copy{len(self.stages)}")
-            self.add(name, holder, Placement(1, self._lanes, written_out=(0,)))
+            self.add(name, holder, Placement(1, self._lanes, written_out=(0,)), True)
             changes[e] = load(name, read.args, read.type)
         return stage.map(lambda value: replace(value, changes))
 
@@ -142,7 +148,7 @@ class Buffers:
             holder = Stage(tuple(box), (copy.value,), label=f"a copy for {stage.label}")
             name = self._copies.setdefault((holder, d), f"copy{len(self.stages)}")
             short = constant_of(box[d].extent) or self._lanes
-            self.add(name, holder, Placement(d, min(short, self._lanes), dense=d))
+            self.add(name, holder, Placement(d, min(short, self._lanes), dense=d), False)
             for e, use in plain.items():
                 read = _read_in(use)
                 changes[e] = replace(use, {read: load(name, read.args, read.type)})

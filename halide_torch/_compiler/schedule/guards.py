@@ -60,7 +60,12 @@ def without_branches(stage: Stage, variable: Expr) -> Stage:
 
 
 def with_tails_masked(stage: Stage, placement: Placement, estimates: Estimates) -> Stage:
-    """Halide runs a row's last points one by one if a table's entry comes with a promise."""
-    if estimates.divides(placement.width, stage.box[placement.axis]):
-        return stage
-    return stage.transform(lambda e: apply("clamp", *e.args) if e.op == "promise" and e.data else e)
+    """A promise makes Halide run a row's last points, and interleaved stores, one by one."""
+    interleaves = placement.phases > 1 or any(d < placement.axis for d in placement.written_out)
+    has_tail = not estimates.divides(placement.width, stage.box[placement.axis])
+
+    def change(e: Expr) -> Expr:
+        hinders = e.op == "promise" and (interleaves or (has_tail and e.data))
+        return apply("clamp", *e.args) if hinders else e
+
+    return stage.transform(change)

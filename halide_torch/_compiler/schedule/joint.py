@@ -134,7 +134,8 @@ class _Search:
                 sinks[name] = cuts
                 summed = {v: size for v, size in cuts.items() if v not in stage.axes}
                 size = prints.size(name) * prints.tiles(name, summed) * bool(summed)
-                partial += 2 * size * transfer(size)
+                # Memory should grow as the tensors do.
+                partial += 2 * size * transfer(size) if size <= self._tiler.tensors else math.inf
         if len(sinks) < 2:
             return sinks, Group(math.inf, [])
         group = self._tiler.group(sinks)

@@ -46,6 +46,7 @@ class Placement:
     shared: tuple[int, ...] = ()
     steps: int | None = None  # A scatter's guests are computed for so many of its outermost steps.
     atomic: bool = False  # Its update's steps run in parallel.
+    scalar_tail: bool = False  # A row's last, partial vector runs point by point.
 
 
 @dataclass(frozen=True)

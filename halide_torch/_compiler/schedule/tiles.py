@@ -45,7 +45,7 @@ class Tiler:
         self.footprints = Footprints(program, self.placements, setting.estimates)
         self._stages, self._lanes = self.footprints.stages, setting.machine.lanes
         tensors = [*program.inputs, *(self._stages.keys() - program.stages.keys())]
-        self._tensors = max(sum(map(self.footprints.size, tensors)), _FRESH_PAGES)
+        self.tensors = max(sum(map(self.footprints.size, tensors)), _FRESH_PAGES)
         self.alone = functools.cache(self._alone)
 
     def place(self, choices: Choices, taken: frozenset[str] = frozenset()) -> float:
@@ -174,7 +174,7 @@ class Tiler:
                 size = elements(region) * prints.words[name]
                 each += min(max(uses[name] - size, 0), size) * transfer(held + size)
         each += (
-            sum(_OVERSIZE * prints.size(n) for n in sinks if prints.size(n) > self._tensors) / turns
+            sum(_OVERSIZE * prints.size(n) for n in sinks if prints.size(n) > self.tensors) / turns
         )
         cost = each * turns * (1 + _TASKS_TO_SPARE / at_once) - sum(map(self.alone, members))
         return Group(cost, [name for name in self._stages if name in members - sinks.keys()])
@@ -185,7 +185,7 @@ class Tiler:
         for source, count in (*prints.reads[name].items(), (name, math.inf)):
             cost += self._fetch(source, prints.whole[source], count * points)
         cost += self._padded(name, prints.whole[name]) * self._work(name)
-        if prints.size(name) > self._tensors:  # Memory should grow as the tensors do.
+        if prints.size(name) > self.tensors:  # Memory should grow as the tensors do.
             cost += prints.size(name) * _OVERSIZE
         return cost * (1 + _TASKS_TO_SPARE / _USUAL_TASKS)
 

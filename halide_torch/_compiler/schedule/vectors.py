@@ -149,7 +149,7 @@ class Vectorizer:
         return 2 ** int(math.log2(most)) if self._estimates.least(span) >= most else self._lanes
 
     def _place(self, name: str, stage: Stage, axis: int | None, sweeps: bool = False) -> None:
-        placement, is_output = Placement(), name in self._outputs
+        placement, is_output, regular = Placement(), name in self._outputs, True
         for fold in map(Fold.of, outermost_folds(stage.values)):
             if fold.lanes:
                 stage = self.buffers.with_copies(stage, next(iter(fold.loops)), pads_large=False)
@@ -157,18 +157,21 @@ class Vectorizer:
             variable, span = stage.axes[axis], stage.box[axis]
             stage = self.buffers.with_copies(stage, variable, pads_large=not sweeps)
             long = self._extent(span) > self._lanes
-            dense, turns = (
-                not self._gathers(stage, variable),
-                phases(stage, variable) if long else 1,
-            )
+            places = stage.update.place if stage.update else ()
+            scatters = any(index.data and variable in index.variables for index in places)
+            dense = not (scatters or self._gathers(stage, variable))
+            turns = phases(stage, variable) if long else 1
             width = self._width(name, stage, span, dense and turns == 1)
-            unrolled = bool(dense or width < self._lanes or stage.update) and not sweeps
+            unrolled = (
+                bool(dense or width < self._lanes or (stage.update and not scatters)) and not sweeps
+            )
             written_out = self._written_out(stage, axis, dense or width < self._lanes)
             placement = Placement(axis, width, turns, unrolled, written_out, axis * (not is_output))
+            regular = dense or turns > 1 or any(d < axis for d in written_out)
         if shared := self._joint.sinks.get(name):
             tile = tuple(map(shared.get, range(len(stage.box))))
             placement = replace(placement, tile=tile, shared=tuple(shared))
-        self.buffers.add(name, stage, placement)
+        self.buffers.add(name, stage, placement, regular)
 
     def _width(self, name: str, stage: Stage, span: Span, dense: bool) -> int:
         extent, known = (

@@ -123,7 +123,12 @@ def _no_plans(spec: OperatorSpec) -> _C.Plans:
     limits = [(each.min, min(each.max, 2**63 - 1)) for each in ints]
     modes = (*internals.MODE_CHECKS, *[internals.autocast_enabled] * bool(spec.autocast))
     typed = all(argument.dtype for argument in spec.tensors)
-    return _C.Plans(kinds, limits, modes, torch.get_default_dtype if typed else None, _MOST_PLANS)
+    context = (torch.get_default_dtype if spec.tensors else _defaults) if typed else None
+    return _C.Plans(kinds, limits, modes, context, _MOST_PLANS)
+
+
+def _defaults() -> object:
+    return torch.get_default_dtype(), torch.get_default_device()
 
 
 def _zeros(finals: Sequence[Tensor], device: torch.device, *_: object) -> list[Tensor]:

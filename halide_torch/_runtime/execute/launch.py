@@ -79,6 +79,7 @@ class Launch:
                 self._described("a result", self._arranged(position, view(position, output))),
                 torch.empty(0, dtype=output.dtype, device="meta"),
                 span(output) * output.element_size(),
+                kernel.traits.origins[position - len(tensors)] if kernel.traits.origins else (),
             )
             for position, output in enumerate(outputs, start=len(tensors))
         ]

@@ -179,7 +179,7 @@ def _common_device(spec: OperatorSpec, tensors: Sequence[Tensor]) -> torch.devic
                 f"{spec.name}: expected all tensors on the same device, but '{placed[0][0]}' is on "
                 f"{placed[0][1]} and '{name}' is on {device}"
             )
-    return placed[0][1] if placed else tensors[0].device
+    return placed[0][1] if placed else tensors[0].device if tensors else torch.get_default_device()
 
 
 def _broadcast(spec: OperatorSpec, shapes: Mapping[str, Sequence[int]], what: str) -> list[int]:
