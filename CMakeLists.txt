@@ -35,6 +35,8 @@ target_include_directories(_C SYSTEM PRIVATE "${HALIDE_TORCH_OPS_DIR}/include")
 target_link_libraries(_C PRIVATE ${HALIDE_TORCH_LIBRARIES} Threads::Threads ${CMAKE_DL_LIBS})
 # The generator expression stops multi-configuration tools from adding a subfolder.
 set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "$<1:${HALIDE_TORCH_OUTPUT_DIR}>")
+# The extension embeds Halide's runtime.
+file(COPY "${HALIDE_TORCH_OPS_DIR}/LICENSE-Halide.txt" DESTINATION "${HALIDE_TORCH_OUTPUT_DIR}")
 
 if(MSVC)
   target_compile_options(_C PRIVATE /W4)

@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= $(or $(shell sh tools/find_python.sh),$(error no usable Python))
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -7,7 +7,7 @@ SOURCES := pyproject.toml setup.py CMakeLists.txt build_ops.py \
 	$(shell find generators halide_torch -name '*.py' -o -name '*.cpp' -o -name '*.h' -o -name '*.in')
 CXX_FILES := $(shell find halide_torch tests tools examples -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint benchmark matrix sanitize test-windows
+.PHONY: demo test lint test-originals benchmark wheels matrix sanitize test-windows
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/train.py
@@ -22,8 +22,14 @@ lint: $(VENV)/installed-for-tests
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
-benchmark: $(VENV)/installed-for-tests
+test-originals: $(VENV)/installed-with-originals
+	$(BIN)/python -m pytest -n 2 tests/ops/test_originals.py
+
+benchmark: $(VENV)/installed-with-originals
 	$(BIN)/python -m benchmarks
+
+wheels: $(VENV)/installed-for-tests
+	$(BIN)/python -m tools.wheels
 
 matrix: $(VENV)/installed-for-tests
 	$(BIN)/python -m tools.matrix
@@ -44,3 +50,7 @@ $(VENV)/installed: $(SOURCES) | $(BIN)/python
 $(VENV)/installed-for-tests: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[test]"
 	touch $@ $(VENV)/installed
+
+$(VENV)/installed-with-originals: $(VENV)/installed-for-tests
+	$(BIN)/python -m pip install -e ".[originals]"
+	touch $@

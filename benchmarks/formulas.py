@@ -12,7 +12,9 @@ import halide_torch as ht
 x, y, c, n, d, t, s, m, q, i, j = hl.vars("x y c n d t s m q i j")
 
 
-def formula(signature: str, members: Mapping[str, Any] = {}) -> Callable[[Any], Any]:
+def formula(
+    signature: str, members: Mapping[str, Any] = {}, **options: Any
+) -> Callable[[Any], Any]:
     """Declares the buffers that the signature names. `members` adds scalars, or gives types."""
     inputs, outputs = (re.findall(r"(\w+)\[", side) for side in signature.split("->"))
     declared = {name: hl.InputBuffer(None, None) for name in inputs} | dict(members)
@@ -20,7 +22,7 @@ def formula(signature: str, members: Mapping[str, Any] = {}) -> Callable[[Any], 
 
     def decorate(generate: Any) -> Any:
         written = type(generate.__name__, (), declared | {"generate": generate})
-        return ht.operator(signature)(hl.generator(name=generate.__name__)(written))
+        return ht.operator(signature, **options)(hl.generator(name=generate.__name__)(written))
 
     return decorate
 

@@ -3,10 +3,6 @@
 import math
 import platform
 from collections.abc import Sequence
-from pathlib import Path
-
-import torch
-from matplotlib.figure import Figure
 
 from . import imaging_measure as measure
 from .imaging_cases import CASES
@@ -91,36 +87,9 @@ def print_scaling(
     )
 
 
-def draw_chart(results: Sequence[Result], path: Path) -> None:
-    figure = Figure(figsize=(8, 3.6), dpi=150, layout="constrained")
-    axes = figure.subplots()
-    for backward, colour in ((False, "#1f6fb2"), (True, "#e08a1e")):
-        series = [result for result in results if result.backward == backward]
-        speedups = [result.best / result.ours for result in series]
-        places = [row + (0.2 if backward else -0.2) for row in range(len(series))]
-        bars = axes.barh(places, speedups, 0.36, color=colour, label=_passes(series[0]))
-        labels = [
-            f"{speedup:.1f}x  ({result.best * 1e3:.0f} → {_ms(result.ours)})"
-            for speedup, result in zip(speedups, series, strict=True)
-        ]
-        axes.bar_label(bars, labels, padding=4, fontsize=9)
-    axes.set_yticks(range(len(CASES)), [case.name.replace(", ", "\n") for case in CASES])
-    axes.invert_yaxis()
-    axes.margins(x=0.4)
-    axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.tick_params(left=False)
-    axes.legend(loc="lower right", frameon=False)
-    axes.set_xlabel(f"1x3x{SQUARE[0]}x{SQUARE[1]} float32, {torch.get_num_threads()} CPU threads")
-    figure.suptitle("Speed-up over the best of eager PyTorch and torch.compile")
-    figure.savefig(path)
-
-
-def main(chart: Path | None = None) -> None:
+def main() -> None:
     results = in_fresh_process({}, measure.race_baselines, SQUARE)
     print_times("Imaging, 1x3x1024x1024 float32", results)
-    if chart:
-        draw_chart(results, chart)
     print_limits(results, in_fresh_process({}, measure.measure_machine))
     print_times("1x3x1080x1920", in_fresh_process({}, measure.race_baselines, FULL_HD))
 

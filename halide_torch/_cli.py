@@ -1,6 +1,7 @@
 """The `halide-torch` command."""
 
 import argparse
+import os
 import platform
 import sys
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from ._compiler.build.cache import user_cache_folder
 from ._compiler.build.toolchain import find_compiler
 from ._compiler.errors import BuildError, require_halide
 from ._runtime.execute.kernels import cpu_variant
-from ._spec.operators import FORMAT_VERSION
+from ._spec.operators import FLOATING_DTYPES, FORMAT_VERSION
 from ._version import VERSION
 
 
@@ -27,6 +28,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     build.add_argument("--name", help="the package to import; the file's name by default")
     build.add_argument("--version", default="0.1.0", help="the wheel's version (%(default)s)")
     build.add_argument("-o", "--output", type=Path, default=Path("dist"), help="its folder (dist)")
+    build.add_argument(
+        "--dtypes",
+        nargs="+",
+        type=_dtypes,
+        metavar="DTYPE",
+        help="the kernels to hold, such as float32; all by default",
+    )
+    build.add_argument("--no-cuda", action="store_true", help="hold no CUDA kernels")
     options = parser.parse_args(arguments)
 
     if options.command == "info":
@@ -38,9 +47,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
         from ._compiler.build.wheel import build_wheel
 
         name = options.name or options.file.stem
-        print(build_wheel(options.file, name, options.version, options.output))
+        dtypes = [dtype for each in options.dtypes or [FLOATING_DTYPES] for dtype in each]
+        print(
+            build_wheel(
+                options.file, name, options.version, options.output, dtypes, not options.no_cuda
+            )
+        )
     except (BuildError, ImportError, OSError) as error:
         sys.exit(f"error: {error}")
+
+
+def _dtypes(text: str) -> list[str]:
+    names = [name.removeprefix("torch.") for name in text.split(",")]
+    if not {*names} <= {*FLOATING_DTYPES}:
+        raise argparse.ArgumentTypeError(
+            f"expected any of {', '.join(FLOATING_DTYPES)}, got {text}"
+        )
+    return names
 
 
 def _info() -> dict[str, str]:
@@ -49,6 +72,7 @@ def _info() -> dict[str, str]:
     except metadata.PackageNotFoundError:
         halide = "not installed; only needed to compile operators"
     compiler = find_compiler()
+    chosen = f" (CXX is '{os.environ['CXX']}')" if os.environ.get("CXX") else ""
     cache = user_cache_folder()
     megabytes = sum(file.stat().st_size for file in cache.glob("*.*")) / 1e6
     return {
@@ -58,7 +82,7 @@ def _info() -> dict[str, str]:
         "Halide": halide,
         "C++ compiler": " ".join(compiler)
         if compiler
-        else "not found; only needed to compile operators",
+        else f"not found{chosen}; only needed to compile operators",
         "CPU variant": f"{cpu_variant()} (torch runs at {torch.backends.cpu.get_cpu_capability()})",
         "CUDA": _cuda_status(),
         "cache": f"{cache} ({megabytes:.1f} MB)",

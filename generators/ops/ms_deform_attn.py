@@ -29,13 +29,18 @@ class DeformableAttention:
         sizes = self.spatial_shapes[0, level], self.spatial_shapes[1, level]
         start = self.level_start_index[level]
         height, width = map(hl.i32, sizes)
-        x = self.sampling_locations[0, point, level, m, q, n] * width - 0.5
-        y = self.sampling_locations[1, point, level, m, q, n] * height - 0.5
+
+        def place(axis: int, size: Any) -> Any:
+            """In pixels. Infinity has no fraction, so it gives way to another place outside."""
+            exact = self.sampling_locations[axis, point, level, m, q, n] * size - 0.5
+            return hl.select(hl.is_inf(exact), ht.math.constant(-2, exact), exact)
+
+        x, y = place(0, width), place(1, height)
 
         def corner(right: int, down: int) -> Any:
-            column, row = hl.i32(hl.floor(x) + right), hl.i32(hl.floor(y) + down)
+            column, row = hl.floor(x) + right, hl.floor(y) + down
             inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
-            pixel = hl.clamp(hl.i32(start) + row * width + column, 0, pixels - 1)
+            pixel = hl.clamp(hl.i32(start) + hl.i32(row) * width + hl.i32(column), 0, pixels - 1)
             return hl.select(inside, self.value[d, m, pixel, n], ht.math.constant(0, x))
 
         # A GPU cannot raise, so a level that lies outside `value` gives NaN.

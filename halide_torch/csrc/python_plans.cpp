@@ -1,6 +1,7 @@
 #include "python_plans.h"
 
 #include <algorithm>
+#include <optional>
 
 namespace py = pybind11;
 
@@ -8,6 +9,7 @@ namespace halide_torch {
 namespace {
 
 constexpr uintptr_t kVectorBytes = 16;
+constexpr int64_t kBriefBytes = 4096;  // Done in less time than passing the GIL takes.
 
 struct Torch {
   py::object capsule_from_tensor, tensor_from_capsule, has_storage, is_grad_enabled;
@@ -46,19 +48,25 @@ bool is_strided(py::handle tensor) {
          !is_true(PyObject_GetAttr(tensor.ptr(), torch->is_nested.ptr()));
 }
 
-py::list run_plan(const PythonPlan& native, const std::vector<const void*>& data,
-                  const std::vector<Number>& scalars, std::vector<OwnedTensor> results) {
-  results.resize(native.plan.outputs.size());
+void run_plan(const PythonPlan& native, const std::vector<const void*>& data,
+              const std::vector<Number>& scalars, std::vector<OwnedTensor>& results) {
+  const Plan& plan = native.plan;
+  results.resize(plan.outputs.size());
   try {
-    const py::gil_scoped_release released;
-    native.plan.run(data.data(), scalars.data(), scalars.size(), results.data());
+    std::optional<py::gil_scoped_release> released;
+    if (!plan.pointwise || plan.device != kCpu || plan.outputs[0].bytes > kBriefBytes)
+      released.emplace();
+    plan.run(data.data(), scalars.data(), scalars.size(), results.data());
   } catch (const KernelError& error) {
     native.fail(error.cause, error.what(), error.bytes);
     throw;
   }
-  py::list list(results.size());
-  for (size_t i = 0; i < results.size(); ++i) {
-    PyList_SET_ITEM(list.ptr(), i, tensor_of(results[i]).release().ptr());
+}
+
+py::list tensors_of(const std::vector<OwnedTensor>& handles) {
+  py::list list(handles.size());
+  for (size_t i = 0; i < handles.size(); ++i) {
+    PyList_SET_ITEM(list.ptr(), i, tensor_of(handles[i]).release().ptr());
   }
   return list;
 }
@@ -102,29 +110,39 @@ py::list PythonPlan::launch(const py::sequence& tensors, const py::sequence& sca
   }
   for (const py::handle output : outputs) results.push_back(handle_of(output));
   if (data.size() != plan.inputs.size()) throw py::type_error("wrong number of tensors");
-  return run_plan(*this, data, numbers, std::move(results));
+  run_plan(*this, data, numbers, results);
+  return tensors_of(results);
 }
 
-struct Plans::Call {
-  explicit Call(size_t count) {
-    tensors.reserve(count);
-    handles.reserve(count);
-    data.reserve(count);
-    key.reserve(16 * count);
-  }
+namespace {
 
-  Call(const py::sequence& given_tensors, const py::sequence& given_scalars)
-      : Call(given_tensors.size()) {
+struct Scratch {
+  std::vector<py::handle> tensors, scalars;
+  std::vector<OwnedTensor> handles, results;
+  std::vector<const void*> data;
+  std::vector<Number> numbers;
+  Sizes key;
+};
+
+}  // namespace
+
+// Each takes over the vectors of the last that ended, and so allocates nothing.
+struct Plans::Call : Scratch {
+  Call() : Scratch(std::move(spare)) {}
+
+  Call(const py::sequence& given_tensors, const py::sequence& given_scalars) : Call() {
     // The sequences keep their items alive.
     for (const py::handle tensor : given_tensors) tensors.push_back(tensor);
     for (const py::handle scalar : given_scalars) scalars.push_back(scalar);
   }
 
-  std::vector<py::handle> tensors, scalars;
-  std::vector<OwnedTensor> handles;
-  std::vector<const void*> data;
-  std::vector<Number> numbers;
-  Sizes key;
+  ~Call() {
+    [](auto&... vectors) { (vectors.clear(), ...); }(tensors, scalars, handles, results, data,
+                                                     numbers, key);
+    spare = std::move(*this);
+  }
+
+  static inline Scratch spare;
 };
 
 Plans::Plans(std::string kinds, std::vector<std::pair<int64_t, int64_t>> limits, py::tuple modes,
@@ -209,7 +227,7 @@ const Plans::Entry* Plans::find(const Call& call) const {
   return nullptr;
 }
 
-py::object Plans::run(Call& call) const {
+py::object Plans::run(Call& call, bool packed) const {
   const Entry* entry = find(call);
   if (!entry) return py::none();
   const auto& [plan, native, sizes, fixed] = *entry;
@@ -221,14 +239,19 @@ py::object Plans::run(Call& call) const {
     if (span && (offset + span) * element_bytes > held) return py::none();
   }
   const py::object kept = plan;  // Another thread may clear the table meanwhile.
-  if (native) return run_plan(*native, call.data, call.numbers, {});
-  return kept(list_of(call.tensors), list_of(call.scalars));
+  const bool is_native = native;
+  if (is_native) run_plan(*native, call.data, call.numbers, call.results);
+  if (packed && call.results.size() == 1) return tensor_of(call.results[0]);
+  const py::list results = is_native ? tensors_of(call.results)
+                                     : py::list(kept(list_of(call.tensors), list_of(call.scalars)));
+  if (!packed) return results;
+  return results.size() == 1 ? py::object(results[0]) : py::tuple(results);
 }
 
 py::object Plans::run(const py::sequence& tensors, const py::sequence& scalars, bool unseen) const {
   Call call(tensors, scalars);
   if ((unseen && needs(call) != Needs::kNothing) || !describe(call)) return py::none();
-  return run(call);
+  return run(call, false);
 }
 
 void Plans::remember(const py::sequence& tensors, const py::sequence& scalars, py::object plan,
@@ -251,7 +274,7 @@ py::object Plans::shortcut(std::shared_ptr<const Plans> plans, py::object record
     try {
       const auto& [plans, record] = *static_cast<const Bound*>(PyCapsule_GetPointer(self, nullptr));
       if (static_cast<size_t>(count) != plans->kinds_.size()) Py_RETURN_NONE;
-      Call call(count);
+      Call call;
       for (Py_ssize_t i = 0; i < count; ++i) {
         (plans->kinds_[i] == 't' ? call.tensors : call.scalars).emplace_back(given[i]);
       }
@@ -261,10 +284,7 @@ py::object Plans::shortcut(std::shared_ptr<const Plans> plans, py::object record
         if (!plans->find(call)) Py_RETURN_NONE;
         return record(list_of(call.tensors), list_of(call.scalars)).release().ptr();
       }
-      const py::object results = plans->run(call);
-      if (results.is_none()) Py_RETURN_NONE;
-      return PyList_GET_SIZE(results.ptr()) == 1 ? Py_NewRef(PyList_GET_ITEM(results.ptr(), 0))
-                                                 : PyList_AsTuple(results.ptr());
+      return plans->run(call, true).release().ptr();
     } catch (py::error_already_set& error) {
       error.restore();
     } catch (const std::exception& error) {

@@ -62,7 +62,8 @@ class Plans {
   Needs needs(const Call& call) const;
   bool describe(Call& call) const;
   const Entry* find(const Call& call) const;
-  pybind11::object run(Call& call) const;
+  // Packed, the results are a tensor or a tuple, as an op returns them.
+  pybind11::object run(Call& call, bool packed) const;
 
   std::string kinds_;
   std::vector<std::pair<int64_t, int64_t>> limits_;

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..._spec.operators import (
     CPU_VARIANTS,
+    FLOATING_DTYPES,
     DerivativePath,
     KernelId,
     KernelTraits,
@@ -34,7 +35,6 @@ from .progress import run_all
 from .verification import verify
 
 _Pass = tuple[Declaration, DerivativePath]
-_FOR_SECOND_DERIVATIVES = ("baseline", "cuda")
 
 
 def _floating(spec: OperatorSpec) -> int:
@@ -56,6 +56,7 @@ def build_library(
     cache: Cache,
     *,
     variants: Sequence[str] | None = None,
+    dtypes: Sequence[str] = FLOATING_DTYPES,
     emit: tuple[str, ...] = (),
     workers: int | None = None,
     host: str = targets.HOST,
@@ -70,12 +71,12 @@ def build_library(
         raise runtime
     library = Library(Manifest([], {}, {}), [], runtime)
     manifest = library.manifest
-    describe(declarations, manifest, workers, variants, host)
+    describe(declarations, manifest, workers, host)
 
     requests = [
         KernelRequest(member, kernel, emit=emit, answers={}, host=host)
         for member, path in passes
-        for kernel in _kernels(member, path, variants)
+        for kernel in _kernels(member, path, variants, dtypes)
     ]
     while requests:
         refused = {r.kernel: why for r in requests if (why := _reason(r.kernel, unverified))}
@@ -92,13 +93,18 @@ def build_library(
 
 
 def _kernels(
-    member: Declaration, path: DerivativePath, variants: Sequence[str]
+    member: Declaration, path: DerivativePath, variants: Sequence[str], dtypes: Sequence[str]
 ) -> Iterator[KernelId]:
+    """What is seldom run goes without the widest vectors."""
     spec = member.spec
     batch = spec.own_batch if member.is_free_form else ()
-    dtypes = dict.fromkeys(map(spec.derivative(path).kernel_dtype, spec.dtypes))
-    for dtype, target in itertools.product(dtypes, variants):
-        if len(path) < 2 or target in _FOR_SECOND_DERIVATIVES:
+    typed = all(argument.dtype for argument in spec.tensors)  # Then torch's default dtype decides.
+    offered = [dtype for dtype in spec.dtypes if typed or dtype in dtypes]
+    computed = dict.fromkeys(map(spec.derivative(path).kernel_dtype, offered))
+    for dtype, target in itertools.product(computed, variants):
+        plain = dtype == "float64" or (path and spec.strided and dtype != "float32")
+        wider = ("avx2", "avx512") if len(path) > 1 else ("avx512",) if plain else ()
+        if target not in wider:
             yield KernelId(spec.key, batch + path, dtype, target)
 
 
@@ -113,7 +119,12 @@ def _taken(request: KernelRequest, outcome: Any, library: Library) -> list[Kerne
     if built:
         library.add(kernel, outcome)
     elif isinstance(outcome, Refusal | str) or bits:
-        same = CPU_VARIANTS if bits and kernel.target != "cuda" else [kernel.target]
+        # A variant that has no kernel of its own shares the refusal of those below it.
+        same = (
+            CPU_VARIANTS[CPU_VARIANTS.index(kernel.target) :]
+            if kernel.target != "cuda"
+            else ["cuda"]
+        )
         library.manifest.refusals |= {kernel._replace(target=t): str(outcome) for t in same}
     else:
         raise BuildError(f"cannot build {request.describe()}: {outcome}")
@@ -157,7 +168,6 @@ def describe(
     declarations: Sequence[Declaration],
     manifest: Manifest,
     workers: int | None,
-    variants: Sequence[str] | None = None,
     host: str = targets.HOST,
 ) -> None:
     """Adds their specs, and the Programs from which any other kernel can be compiled."""
@@ -165,16 +175,16 @@ def describe(
     manifest.operators += [member.spec for member in members]
     manifest.self_scheduled += [member.spec.key for member in members if not member.is_free_form]
     manifest.docs |= {m.spec.key: doc for m in members if (doc := m.generator.__base__.__doc__)}
-    chosen, portable = variants or targets.all_targets(host), [m for m in members if not m.sources]
-    jobs = [(m.spec.key, functools.partial(_programs, m, chosen, host)) for m in portable]
+    portable = [member for member in members if not member.sources]
+    jobs = [(m.spec.key, functools.partial(_programs, m, host)) for m in portable]
     for member, programs in zip(portable, run_all("reading", jobs, workers), strict=True):
         if isinstance(programs, BuildError):
             raise BuildError(f"cannot build {member.spec.key}: {programs}")
         manifest.programs |= programs
 
 
-def _programs(member: Declaration, variants: Sequence[str], host: str) -> dict[ProgramId, str]:
-    spec, programs = member.spec, {}
+def _programs(member: Declaration, host: str) -> dict[ProgramId, str]:
+    spec, variants, programs = member.spec, targets.all_targets(host), {}
     dtypes = dict.fromkeys(map(spec.kernel_dtype, spec.dtypes))
     for backward, dtype, variant in itertools.product(
         {False, bool(member.backward)}, dtypes, variants

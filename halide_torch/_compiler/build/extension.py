@@ -37,7 +37,7 @@ def generate(project: Path, output: Path, emit: Sequence[str], workers: int | No
     require_halide()
     from ..frontend.discovery import declared_in
     from .ahead_of_time import build_library, describe
-    from .linking import HALIDE_INCLUDE
+    from .linking import HALIDE_INCLUDE, HALIDE_LICENCE, LICENCE_NAME
 
     declarations, on_first_use = declared_in(project), declared_in(project, "ops")
     if any(declaration.sources for declaration in (*declarations, *on_first_use)):
@@ -54,6 +54,7 @@ def generate(project: Path, output: Path, emit: Sequence[str], workers: int | No
             file.unlink()
     for header in ("HalideRuntime.h", "HalideRuntimeCuda.h"):
         _write(output / "include" / header, (HALIDE_INCLUDE / header).read_text())
+    shutil.copyfile(HALIDE_LICENCE, output / LICENCE_NAME)
     _write(output / "library.cpp", library.wrapper_source())
     archives = (f'  "${{CMAKE_CURRENT_LIST_DIR}}/kernels/{a.name}"\n' for a in library.archives())
     _write(output / "libraries.cmake", f"set(HALIDE_TORCH_LIBRARIES\n{''.join(archives)})\n")

@@ -4,7 +4,7 @@ import functools
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from ..ir.layouts import rearranged
 from ..ir.normalize import with_constants
 from ..ir.printer import program_text
 from ..ir.program import Program
+from ..schedule.automatic import inline_schedule
 from ..schedule.choices import Choices, Question
 from ..schedule.plan import Setting
 from .cache import Cache, Entry, digest
@@ -61,6 +62,7 @@ class KernelRequest:
     # Sizes for the operator's named autoscheduler. None asks for our own automatic schedule.
     autoschedule_for: Mapping[str, int] | None = None
     host: str = targets.HOST
+    typical: Mapping[str, int] = field(default_factory=dict)  # Sizes and ints to choose by.
 
     def target(self) -> Any:
         return halide_target(self.kernel.target, self.host)
@@ -89,7 +91,7 @@ class KernelRequest:
         """Its own Program, from the generator's; and what the scheduler is to go by."""
         spec, (_, path, dtype, _) = self.declaration.spec, self.kernel
         written = with_constants(written, dict(self.constants))
-        estimates = Estimates.of_class(written, self.size_class)
+        estimates = Estimates.of_class(written, self.size_class, self.typical)
         machine = pipelines.machine_of(self.target(), dtype)
         setting = Setting(estimates, machine, self.derived, Choices(self.answers or {}))
         program = derivative(written, spec, path, self.backward, self.size_class)
@@ -205,16 +207,19 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
         questions.update(setting.choices.asked)
         return pipeline
 
+    # A pointwise kernel is known by its result, whether that was written or derived.
+    source = with_constants(formula.program, dict(request.constants))
+    source = inline_schedule(*request.to_schedule(source)).program if strided else source
     key = digest(
         compiler_version(),
-        program_text(with_constants(formula.program, dict(request.constants))),
+        program_text(source),
         GivenSchedule(by_hand.outputs).text() if by_hand else request.size_class,
         None if by_hand else sorted((request.answers or {}).items()),
-        (spec.inputs, spec.outputs, str(target), strided, backward),
-        (autoscheduler, all_gradients, request.emit, request.layout, path),
+        (spec.inputs, spec.outputs, str(target), strided, backward and not strided),
+        (autoscheduler, all_gradients, request.emit, request.layout, request.typical, path),
     )
     # Named after the class that defines the algorithm, so that operators can share a kernel.
-    generate = getattr(declaration.author(path), "generate", None)
+    generate = getattr(declaration.author(() if strided else path), "generate", None)
     author = generate.__qualname__.removesuffix(".generate") if generate else spec.name
     label = re.sub(r"\W", "", author.rpartition(".")[2], flags=re.ASCII).strip("_").lower()
     name = "_".join(

@@ -15,6 +15,9 @@ from .toolchain import run_compiler
 
 SHARED_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
 HALIDE_INCLUDE = Path(hl.install_dir()) / "include"
+# Every library embeds its runtime.
+HALIDE_LICENCE = Path(hl.install_dir(), "share", "doc", "Halide", "LICENSE.txt")
+LICENCE_NAME = "LICENSE-Halide.txt"
 LAUNCHER_INCLUDE = Path(__file__).parents[2] / "csrc"
 
 

@@ -5,12 +5,12 @@ import json
 import keyword
 import re
 import sys
-import sysconfig
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from wheel.wheelfile import WheelFile
+from packaging.version import InvalidVersion, Version
 
 from ..._spec.operators import FORMAT_VERSION, KernelId, OperatorSpec
 from ..._version import VERSION
@@ -19,12 +19,12 @@ from ..errors import BuildError, Refusal
 from ..frontend.declaration import Declaration
 from ..frontend.discovery import declarations_in
 from .ahead_of_time import build_library
+from .archive import write_wheel
 from .cache import Cache, open_cache
 from .extern import ExternCode
 from .linking import SHARED_SUFFIX, Library, template
 from .special import build_special, link_special, tuned_requests
 
-_VERSION_PATTERN = r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9]+(\.[a-z0-9]+)*)?"
 # The package's name is also its namespace in torch.ops.
 _TAKEN_NAMES = {
     "halide",
@@ -37,33 +37,37 @@ _TAKEN_NAMES = {
 }
 
 
-def build_wheel(source: Path, name: str, version: str, folder: Path) -> Path:
+def build_wheel(
+    source: Path, name: str, version: str, folder: Path, dtypes: Sequence[str], cuda: bool
+) -> Path:
+    """`dtypes` and `cuda` say which kernels it holds."""
     if not re.fullmatch(r"[A-Za-z](\w*[A-Za-z0-9])?", name, re.ASCII) or keyword.iskeyword(name):
         raise BuildError(
             f"the name must be one that Python can import, such as my_ops; got {name!r}"
         )
     if name in _TAKEN_NAMES:
         raise BuildError(f"the name {name!r} is taken by Python or torch")
-    if not re.fullmatch(_VERSION_PATTERN, version):
-        raise BuildError(f"the version must look like 1.2.0, got {version!r}")
+    try:
+        normalized = Version(version)
+    except InvalidVersion:
+        raise BuildError(f"the version must look like 1.2.0, got {version!r}") from None
     declarations = _load(source)
     specs = [declaration.spec for declaration in declarations]
     members = [member for declaration in declarations for member in declaration.family()]
-    cache = open_cache()
+    for spec in specs:
+        if not {*spec.dtypes} & {*dtypes}:
+            raise BuildError(f"{spec.name} takes {list(spec.dtypes)}, and none of {list(dtypes)}")
+    cache, variants = open_cache(), [t for t in targets.all_targets() if cuda or t != "cuda"]
     try:
-        library = build_library(declarations, cache)
-        tuned = build_special(
-            [r for member in members for r in tuned_requests(member, targets.all_targets())], cache
-        )
+        library = build_library(declarations, cache, variants=variants, dtypes=dtypes)
+        tuned = build_special([r for m in members for r in tuned_requests(m, variants)], cache)
     finally:
         cache.tidy()
 
-    tag = "py3-none-" + re.sub(r"[-.]", "_", sysconfig.get_platform())
     with tempfile.TemporaryDirectory() as temporary:
-        package, info = Path(temporary, name), Path(temporary, f"{name}-{version}.dist-info")
+        package = Path(temporary, name)
         package.mkdir()
-        info.mkdir()
-        _link(library, members, package, cache)
+        from_torch = _link(library, members, package, cache)
         link_special(tuned, package)
         (package / "py.typed").touch()
         (package / "__init__.py").write_text(
@@ -74,23 +78,13 @@ def build_wheel(source: Path, name: str, version: str, folder: Path) -> Path:
                 version=VERSION,
             )
         )
-        (info / "METADATA").write_text(
-            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-            f"Requires-Python: >=3.11\nRequires-Dist: halide-torch>={VERSION}\n"
-        )
-        (info / "WHEEL").write_text(
-            f"Wheel-Version: 1.0\nGenerator: halide-torch {VERSION}\n"
-            f"Root-Is-Purelib: false\nTag: {tag}\n"
-        )
-        folder.mkdir(parents=True, exist_ok=True)
-        path = folder / f"{name}-{version}-{tag}.whl"
-        with WheelFile(path, "w") as archive:
-            archive.write_files(temporary)
-    return path
+        return write_wheel(package, normalized, from_torch, folder)
 
 
-def _link(library: Library, declarations: list[Declaration], package: Path, cache: Cache) -> None:
-    """Kernels with extern stages are tied to this torch, so they get libraries of their own."""
+def _link(
+    library: Library, declarations: list[Declaration], package: Path, cache: Cache
+) -> set[str]:
+    """Kernels with extern stages get libraries of their own. Returns what those need of torch's."""
     groups: dict[tuple[str, bool], list[KernelId]] = {}
     for kernel, (index, _) in library.manifest.kernels.items():
         if library.kernels[index].facts["stages"]:
@@ -100,7 +94,7 @@ def _link(library: Library, declarations: list[Declaration], package: Path, cach
     portable.manifest = replace(library.manifest, kernels=kept.kernels, tables=kept.tables)
 
     by_key = {declaration.spec.key: declaration for declaration in declarations}
-    records = []
+    records, from_torch = [], set()
     for (key, cuda), kernels in groups.items():
         try:
             code = ExternCode(by_key[key], cuda)
@@ -110,6 +104,7 @@ def _link(library: Library, declarations: list[Declaration], package: Path, cach
             continue
         file = f"extern_{key}_{'cuda' if cuda else 'cpu'}{SHARED_SUFFIX}"
         code.link(library.part(kernels.__contains__), package / file, cache, relocatable=True)
+        from_torch |= {path.name for path in code.installed}
         site = code.torch.folder.parent
         needs = [path.relative_to(site) for path in code.installed if path.is_relative_to(site)]
         records.append(
@@ -124,6 +119,7 @@ def _link(library: Library, declarations: list[Declaration], package: Path, cach
     if records:
         (package / "extern.json").write_text(json.dumps(records))
     portable.link(package / f"kernels{SHARED_SUFFIX}")
+    return from_torch
 
 
 def _load(source: Path) -> list[Declaration]:

@@ -24,11 +24,14 @@ class Estimates:
         self._fixed: dict[Expr, Interval] = {}
 
     @staticmethod
-    def of_class(program: Program, size_class: SizeClass) -> "Estimates":
+    def of_class(
+        program: Program, size_class: SizeClass, typical: Mapping[str, int] = {}
+    ) -> "Estimates":
         """Where the class is silent, the main input's sizes and the outputs' are long."""
         main = max((source.box for source in program.inputs.values()), key=len, default=())
         spans = [*main, *(span for output in program.outputs for span in output.box)]
         sizes = {s.extent.detail: _LONG for s in spans if s.extent.op == "size"}
+        sizes |= typical
         for symbol, least, most in size_class:
             sizes[symbol] = max(least, most * 3 // 4)
         return Estimates(sizes, {symbol: (least, most) for symbol, least, most in size_class})

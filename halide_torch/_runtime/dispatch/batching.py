@@ -31,12 +31,12 @@ def with_leading_batch(
     tensors: Sequence[Tensor],
     scalars: Sequence[Any],
     dims: Sequence[int | None],
-    size: int,
 ) -> list[Tensor]:
     """The batched tensors with the batch first; a pointwise operator's such that they broadcast."""
     moved, items = _moved(tensors, dims)
     # One item decides the dtype and any error: as a batch, a 0-d tensor would promote differently.
     results = describe_results(spec, items, scalars)
+    size = next(t.shape[0] for t, dim in zip(moved, dims, strict=True) if dim is not None)
     operands = []
     for argument, tensor, item, dim in zip(spec.tensors, moved, items, dims, strict=True):
         if item.dim() == 0 and not (spec.pointwise and dim is None and results.shapes[0]):

@@ -32,7 +32,7 @@ class OpDefinition:
         self.serve_every_backend(real)
         internals.handle_jagged_tensors(self.op, real, self.library)
         torch.library.register_fake(self.op, fake, lib=self.library)
-        torch.library.register_vmap(self.op, vmap, lib=self.library)
+        self.library.impl(self.name, internals.batching_kernel(self.op, vmap), "FuncTorchBatched")
 
 
 def schema_arguments(arguments: Sequence[Argument]) -> str:

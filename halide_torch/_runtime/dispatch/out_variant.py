@@ -66,16 +66,18 @@ def define_out_variant(operator: Registration) -> internals.Op:
     def fake(*arguments: Any) -> None:
         validate(operator.split(arguments[:-1])[0], arguments[-1])
 
-    def vmap(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[None, None]:
-        if in_dims[-1] is None:
+    def vmap(dims: Sequence[int | None], *arguments: Any) -> None:
+        if dims[-1] is None:
             raise RuntimeError(f"{spec.name}: under vmap, 'out' must be batched if an input is")
-        (tensors, scalars), dims = operator.split(arguments[:-1]), operator.split(in_dims[:-1])[0]
-        batched = with_leading_batch(spec, tensors, scalars, dims, info.batch_size)
-        out = arguments[-1].movedim(in_dims[-1], 0)
-        if all(dim is None for dim in dims):
-            batched[0] = batched[0].expand(out.shape)
-        definition.op(*operator.join(batched, scalars), out)
-        return None, None
+        (tensors, scalars), out = operator.split(arguments[:-1]), arguments[-1].movedim(dims[-1], 0)
+        if all(dim is None for dim in dims[:-1]):
+            tensors, dims = (
+                [tensors[0].expand(len(out), *tensors[0].shape), *tensors[1:]],
+                [0, *dims[1:]],
+            )
+        definition.op(
+            *operator.join(with_leading_batch(spec, tensors, scalars, dims[:-1]), scalars), out
+        )
 
     def functionalize(*arguments: Any) -> None:
         with torch.no_grad():

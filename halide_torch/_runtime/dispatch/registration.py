@@ -110,11 +110,8 @@ class Registration:
         definition = define_forward(self.namespace, self.spec)
         op, executor = definition.op, self.executor
 
-        def vmap(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> Any:
-            outputs = self._over_batch(
-                *self.split(arguments), (), self.split(in_dims)[0], info.batch_size
-            )
-            return packed(outputs), packed([0] * len(outputs))
+        def vmap(dims: Sequence[int | None], *arguments: Any) -> Any:
+            return packed(self._over_batch(*self.split(arguments), (), dims))
 
         def differentiate(keyset: Any, *arguments: Any) -> Any:
             tensors, scalars = self.split(arguments)
@@ -158,9 +155,10 @@ class Registration:
                 tensors, [s.item() if isinstance(s, Tensor) else s for s in scalars], path
             )
 
-        def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
-            outputs = self._over_batch(*unpacked(*arguments), in_dims[0], info.batch_size)
-            return outputs, [0] * len(outputs)
+        def vmap(dims: Sequence[int | None], tensors: list[Tensor], *rest: Any) -> list[Tensor]:
+            if any(dim is not None for dim in dims[len(tensors) :]):
+                raise RuntimeError(f"{self.spec.name}: a scalar argument cannot be batched")
+            return self._over_batch(*unpacked(tensors, *rest), dims[: len(tensors)])
 
         def legacy_vmap(*arguments: Any) -> list[Tensor]:
             # Its own fallback, a loop, cannot take lists.
@@ -168,7 +166,7 @@ class Registration:
             unwrapped, level = internals.unwrap_legacy_batch(tensors)
             size = next((tensor.shape[0] for tensor in unwrapped if tensor.shape[0] != 1), 1)
             expanded = [tensor.expand(size, *tensor.shape[1:]) for tensor in unwrapped]
-            outputs = self._over_batch(expanded, scalars, path, [0] * len(tensors), size)
+            outputs = self._over_batch(expanded, scalars, path, [0] * len(tensors))
             return [internals.wrap_legacy_batch(output, level) for output in outputs]
 
         def differentiate(keyset: Any, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
@@ -194,14 +192,21 @@ class Registration:
         scalars: Sequence[Any],
         path: DerivativePath,
         dims: Sequence[int | None],
-        size: int,
     ) -> list[Tensor]:
         spec = self.executor.derivative(path)
         if spec.own_batch:
             return over_both_batches(self, tensors, scalars, dims)
-        batched = with_leading_batch(spec, tensors, scalars, dims, size)
-        step = () if spec.pointwise else (-mask_of(dim is not None for dim in dims),)
-        return self.run(batched, scalars, path + step)
+        if spec.pointwise:
+            return self.run(with_leading_batch(spec, tensors, scalars, dims), scalars, path)
+        longer = (*path, -mask_of(dim is not None for dim in dims))
+        if not any(dims) and all(
+            t.dim() > (dim == 0) for t, dim in zip(tensors, dims, strict=True)
+        ):
+            # A batch that has a plan needs no second look.
+            run = self.executor.plans(longer).run
+            if (outputs := internals.outside_vmap(run, tensors, scalars, True)) is not None:
+                return outputs
+        return self.run(with_leading_batch(spec, tensors, scalars, dims), scalars, longer)
 
     def _differentiate(
         self, compute: Any, tensors: Sequence[Tensor], scalars: Sequence[Any], path: DerivativePath
