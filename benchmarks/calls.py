@@ -44,7 +44,7 @@ def step(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Callable[[], o
 
 def main() -> None:
     row, rows, long = torch.randn(1, 64), torch.randn(256, 64), torch.randn(2**18)
-    pairs = {
+    pairs: dict[str, tuple[Callable[[], object], ...]] = {
         "add on 64 elements | torch.add": (partial(ht.add, row, row), partial(torch.add, row, row)),
         "add on 2^18 | torch.add": (partial(ht.add, long, long), partial(torch.add, long, long)),
         "pooling 64 elements | torch.add": (partial(halved, row), partial(torch.add, row, row)),

@@ -5,18 +5,31 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
+
+import halide_torch as ht
 
 from .custom import sharpen, torch_sharpen
 from .formula_cases import CASES, Case, uniform
 from .race import print_table
 
 
+def _smooth(image: torch.Tensor) -> Any:
+    """Declared in the call, since that compiles its source."""
+    generator = ht.cpp_generator("../examples/smooth_generator.cpp", "smooth")
+    return ht.operator("input[H, W] -> output[H - 2, W - 2]", origin={"output": (1, 1)})(generator)(
+        image
+    )
+
+
 def _case(name: str) -> Case:
     if name in CASES:
         return CASES[name]
+    if name == "a C++ generator":
+        return Case(_smooth, lambda: [uniform(256, 256)], "256x256")
     op: Any = sharpen if name == "sharpen" else torch.compile(torch_sharpen)
     return Case(op, lambda: [uniform(3, 256, 256), 0.5], "3x256x256")
 
@@ -41,9 +54,20 @@ def row(name: str) -> list[str]:
     return [name, _case(name).shape, *(f"{seconds:.2f}" for seconds in times)]
 
 
+def wheel_seconds() -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "two_ops.py")
+        source.write_text("from benchmarks.custom import gate, sharpen")
+        command = [sys.executable, "-m", "halide_torch", "build", str(source), "-o", folder]
+        start, environment = time.perf_counter(), os.environ | {"HALIDE_TORCH_CACHE": folder}
+        subprocess.run(command, env=environment, check=True, capture_output=True)
+        return time.perf_counter() - start
+
+
 def main() -> None:
     print_table(
         "The first forward and backward, in seconds past the imports",
         ["Formula", "Size", "empty cache", "warm cache, new process"],
-        [row(name) for name in ("sharpen", "sharpen by torch.compile", *CASES)],
+        map(row, ("sharpen", "sharpen by torch.compile", "a C++ generator", *CASES)),
     )
+    print(f"\n`halide-torch build` of a gate and sharpen takes {wheel_seconds():.1f} s.")

@@ -85,7 +85,7 @@ def draw(speedups: dict[str, float], file: Path) -> None:
     axes.set_xlabel(
         "Times as fast as the original, eager or compiled (with backward, 2 CPU threads)"
     )
-    axes.xaxis.label.set_size(8)
+    axes.xaxis.label.set_fontsize(8)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file, dpi=120)
 

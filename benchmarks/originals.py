@@ -27,9 +27,7 @@ def linear_recurrence(a: Tensor, b: Tensor, *, dim: int) -> Tensor:
     return h[..., 0]
 
 
-@torch.compiler.disable
-def _listed(shapes: Tensor) -> list[list[int]]:
-    return shapes.tolist()
+_listed = torch.compiler.disable(lambda shapes: shapes.tolist())
 
 
 def ms_deform_attn(value: Tensor, shapes: Tensor, starts: Tensor, *samples: Tensor) -> Tensor:

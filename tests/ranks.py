@@ -1,6 +1,7 @@
 """What each of two gloo ranks checks. test_distributed.py starts it under torchrun."""
 
 import copy
+import importlib.util
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -58,12 +59,32 @@ def check_dtensor(mesh, operation):
     assert_close(result.full_tensor(), operation.eager(2 * first, *rest))
 
 
+def check_batch_dimensions(mesh):
+    """The gain is shared by the batch, so each rank holds a part of its gradient."""
+    from .calls.operators import rms_norm, rms_norm_reference
+
+    whole = [torch.randn(shape, requires_grad=True) for shape in ((3, 4, 5), (5,))]
+    expected = rms_norm_reference(*whole)
+    placements = zip(whole, (Shard(1), Replicate()), strict=True)
+    parts = [distribute_tensor(x.detach(), mesh, [p]).requires_grad_() for x, p in placements]
+    with CommDebugMode() as communication:
+        results = [rms_norm(*parts), rms_norm(*(part.detach() for part in parts))]
+    assert communication.get_total_counts() == 0
+    for result in results:
+        assert result.placements == (Shard(1),)
+        assert_close(result.full_tensor(), expected)
+    gradients = torch.autograd.grad(results[0], parts, torch.ones_like(results[0]))
+    assert_close([g.full_tensor() for g in gradients], torch.autograd.grad(expected.sum(), whole))
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     cpu_mesh = init_device_mesh("cpu", (2,))
     check_data_parallel(cpu_mesh)
     for route in EVERY_ROUTE.values():
         check_dtensor(cpu_mesh, route)
+    if importlib.util.find_spec("halide"):
+        check_batch_dimensions(cpu_mesh)
     torch.distributed.barrier()
     print("rank checked")
     torch.distributed.destroy_process_group()

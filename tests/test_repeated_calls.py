@@ -1,5 +1,7 @@
 """A call with the layouts of an earlier one takes a shortcut, which must skip no check."""
 
+import concurrent.futures
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -71,3 +73,14 @@ def test_ever_new_shapes_do_not_pile_up():
     for width in range(1, 2 * execution._MOST_PLANS):
         ht.imaging.pixel_conv(*conv_inputs("cpu", width))
     assert 0 < len(executor.plans(())) <= execution._MOST_PLANS
+
+
+def test_threads_share_plans_while_others_are_dropped():
+    def work(first):
+        for width in range(first, first + 2 * execution._MOST_PLANS, 3):
+            a = torch.full((width,), float(first))
+            for _ in range(2):
+                assert torch.equal(ht.mul(a, a), a * a)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, [1, 2, 2000, 2001]))

@@ -72,10 +72,10 @@ def requests() -> Iterator["KernelRequest"]:
     for member in (member for each in declared_in(PROJECT, "ops") for member in each.family()):
         spec, (typical, common, gradients) = member.spec, KERNELS[member.spec.name]
         ints, every = {s.name for s in spec.scalars}, mask_of(t.floating for t in spec.tensors)
-        plans = [(given, gradients[:1], ("avx2", "avx512", "cuda")) for given in common]
-        plans.append(({}, gradients, ("baseline", "avx2", "cuda")))
+        plans = [(given, gradients[:1], ["avx2", "avx512", "cuda"]) for given in common]
+        plans.append(({}, gradients, ["baseline", "avx2", "cuda"]))
         if dict(spec.parameters).get("border", "reflect") != "reflect":
-            plans = [({}, (EVERY,), ("baseline", "cuda"))]
+            plans = [({}, (EVERY,), ["baseline", "cuda"])]
         for given, masks, variants in plans:
             sizes = tuple((name, value, value) for name, value in given.items() if name not in ints)
             constants = tuple((name, value) for name, value in given.items() if name in ints)

@@ -60,7 +60,7 @@ def build(python: Path, compiler: Path, sources: Path, kernels: Path, folder: Pa
     # The compiler adds its own folder, which would then be searched on every user's machine.
     run(compiler.with_name("patchelf"), "--remove-rpath", *tree.rglob("*.so"))
     run(*tools, "wheel", "pack", "-d", folder, tree)
-    options = ["--patcher=none", f"--plat={PLATFORM}", "--only-plat", "-w", folder / "audited"]
+    options = ["--patcher=none", f"--plat={PLATFORM}", "--only-plat", f"-w{folder / 'audited'}"]
     run(*tools, "auditwheel", "repair", *options, next(folder.glob("*.whl")))
     wheel = next((folder / "audited").glob("*.whl"))
     run(*tools, "twine", "check", "--strict", wheel)

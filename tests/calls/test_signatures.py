@@ -239,6 +239,8 @@ def test_bad_calls(call, error, message):
         ("a[D] -> out[D * k]", {}, "no input has the dimension k"),
         ("a[D] -> out[D]", {"defaults": {"eps": 1.0}}, "defaults names 'eps'"),
         ("a[D] -> out[D]", {"variants": [{"radius": 1}]}, "no GeneratorParam is named 'radius'"),
+        ("a[D] -> out[D]", {"origin": {"a": [1]}}, "origin names 'a', but the outputs are"),
+        ("a[D] -> out[D]", {"origin": {"out": [1, 2]}}, "the origin of 'out' to be 1 ints"),
         ("a[D] -> out[D]", {"autocast": "upper"}, "autocast must be"),
         ("a[D] -> out[D]", {"memory_format": torch.channels_last}, "memory_format must be"),
     ],
@@ -249,3 +251,39 @@ def test_bad_declarations(signature, options, message):
 
     with pytest.raises((ValueError, TypeError), match=message):
         operator(signature, **options)(copied)
+
+
+@pytest.mark.parametrize("schedule", [None, "manual"])
+def test_an_output_that_starts_past_zero(schedule):
+    @operator("a[N] -> out[N - 3]", origin={"out": [2]}, schedule=schedule)
+    def differences(g):
+        g.out[x] = g.a[x + 1] - g.a[x - 2] * x
+
+    assert_same(differences, lambda a: a[3:] - a[:-3] * torch.arange(2, 6), *leaves("cpu", 7))
+
+
+def test_an_operator_with_no_input_tensor(device):
+    @operator("-> out[count]", {"out": hl.Int(32)}, {"count": hl.InputScalar(hl.Int(32))})
+    def counting(g):
+        g.out[x] = x
+
+    assert counting(2).device.type == "cpu"
+    torch.set_default_device(device)
+    try:
+        results = [counting(count) for count in (2, 3, 2)]
+    finally:
+        torch.set_default_device(None)
+    assert [result.tolist() for result in results] == [[0, 1], [0, 1, 2], [0, 1]]
+    assert {result.device.type for result in results} == {device}
+
+
+def test_a_large_call_is_right_whatever_ints_came_before():
+    scalars = {"shift": hl.InputScalar(hl.Int(32)), "negate": hl.InputScalar(hl.Bool())}
+
+    @operator("a[N] -> out[N]", scalars=scalars)
+    def rolled(g):
+        g.out[x] = g.a[(x - g.shift) % g.a.width()] * hl.select(g.negate, -1, 1)
+
+    a = torch.randn(1 << 15)
+    for shift, negate in [(1, False), (1, True), (-2, False), (100, True), (101, True)] * 2:
+        assert_close(rolled(a, shift, negate), a.roll(shift) * (-1 if negate else 1))

@@ -102,6 +102,15 @@ def test_no_memory_for_the_output() -> None:
     assert add_works()
 
 
+def test_another_failure_to_allocate_is_not_called_out_of_memory() -> None:
+    column = torch.ones(1 << 12, 1, device="cuda")
+    torch.cuda.empty_cache()
+    with control.failing("cudaMalloc"), pytest.raises(RuntimeError, match="add: cannot") as caught:
+        ht.add(column, column.T)
+    assert not isinstance(caught.value, torch.OutOfMemoryError)
+    assert add_works()
+
+
 def use_an_old_gpu_beside_a_new_one() -> None:
     control.set_compute_capability(1, 6, 1)
     for _ in range(2):
@@ -136,7 +145,7 @@ def launch_with_no_driver() -> None:
         raise RuntimeError(message)
 
     plan = _C.Plan(
-        0, True, [(view, 0)] * 2, [], [(view, view, a, 32)], [(kernel.native, [0])], fail, None
+        0, True, [(view, 0)] * 2, [], [(view, view, a, 32, [])], [(kernel.native, [0])], fail, None
     )
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"cannot load the CUDA driver \(libcuda.so.1\)"):

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import halide_torch as ht
 
 from ..processes import run
-from .calls import USUAL, assert_agrees, moved, outputs, resampling
+from .calls import USUAL, assert_agrees, blur, moved, outputs, resampling
 
 pytestmark = pytest.mark.compiler
 usual = pytest.mark.parametrize("call", USUAL, ids=lambda call: call.name)
@@ -84,3 +84,17 @@ def test_without_the_compiler_the_error_says_what_to_install():
             print(error)
     """
     assert "halide-torch[compiler]" in run(script)
+
+
+@pytest.mark.cuda
+@usual
+def test_a_cuda_graph_replays_it(call):
+    if call.name == "bilateral_blur":  # With tensors, nothing but our own kernel runs.
+        call = blur([2], [2, 2])
+    arguments, graph = moved(call.arguments(), "cuda", torch.float32), torch.cuda.CUDAGraph()
+    call.ours(*arguments, **call.options)
+    with torch.cuda.graph(graph):
+        captured = call.ours(*arguments, **call.options)
+    arguments[0].mul_(0.5)
+    graph.replay()
+    assert_close(captured, call.ours(*arguments, **call.options))

@@ -32,7 +32,7 @@ def _executable(source: Path) -> Path:
     includes = [
         f"-I{folder}" for folder in (HALIDE_INCLUDE, Path(hl.install_dir(), "share", "tools"))
     ]
-    arguments = [*flags, *includes, _MAIN, library]
+    arguments = [*flags, *includes, str(_MAIN), str(library)]
     return open_cache().get(name, lambda folder: run_compiler(arguments, folder)).file(_SUFFIX)
 
 
@@ -40,7 +40,7 @@ def run_program(
     source: Path, name: str, target: object, settings: Mapping[str, str], serialize: bool
 ) -> tuple[list[list[str]], bytes]:
     """The words of each line that generator_main.cpp prints, and the pipeline if it is wanted."""
-    command = [_executable(source), name, str(target), *[PIPELINE] * serialize]
+    command = [str(_executable(source)), name, str(target), *[PIPELINE] * serialize]
     command += [f"{key}={value}" for key, value in settings.items()]
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(

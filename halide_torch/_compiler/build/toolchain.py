@@ -29,12 +29,12 @@ def _words(command: str) -> list[str]:
 
 def run_compiler(arguments: Sequence[str | Path], folder: Path) -> None:
     compiler = find_compiler()
-    if compiler is None and (chosen := os.environ.get("CXX")):
-        raise BuildError(f"no C++ compiler found: CXX is '{chosen}', and there is no such program")
     if compiler is None:
+        chosen = os.environ.get("CXX")
         raise BuildError(
             "no C++ compiler found: install g++ or clang (apt install g++, xcode-select --install, "
             "or Visual Studio's Build Tools), or point CXX at one"
+            + (f"; it is now '{chosen}', and there is no such program" if chosen else "")
         )
     done = subprocess.run(
         [*compiler, *map(str, arguments)], cwd=folder, capture_output=True, text=True, check=False

@@ -12,7 +12,7 @@ from ..frontend.dtypes import halide_type
 from ..frontend.hooks import loaded_together
 from ..frontend.interface import Interface
 from ..frontend.math import as_expr
-from ..ir.expr import Expr, apply, conjuncts, is_float, select, walk
+from ..ir.expr import Expr, apply, conjuncts, every, is_float, select, walk
 from ..ir.folds import Fold
 from ..ir.intervals import Span
 from ..ir.program import Extern, Program, Stage, own
@@ -164,12 +164,17 @@ class Funcs:
         defined.counters = [domain[number] for number in range(len(loops))]
         known = known | dict(zip(loops, map(hl.Expr, defined.counters), strict=True))
         translate = self.translator(known, defined.func)
-        for condition in conjuncts(where):
+        # Halide finds no place to compute a fold that stands in a domain's predicate.
+        late = [c for c in conjuncts(where) if any(e.op == "fold" for e in walk([c]))]
+        for condition in (c for c in conjuncts(where) if c not in late):
             domain.where(translate(condition))
         if loops.keys().isdisjoint(_mentions((*place, *values))):
             values = (_mentioning(next(iter(loops)), values[0]), *values[1:])
         index, written = tuple(map(translate, place)), list(map(translate, values))
         held = _components(defined.func, index)
+        if late:
+            holds = translate(every(late))
+            written = [hl.select(holds, new, old) for new, old in zip(written, held, strict=True)]
         written = written if combines else list(loaded_together(written, held))
         defined.func[index] = self._value(written, of_stage)
         self._unroll(defined, loops, (*place, *values, where))

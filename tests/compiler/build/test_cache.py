@@ -107,9 +107,22 @@ def test_a_missing_compiler_says_what_to_install(cache, monkeypatch):
     op = unary(doubled)
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "no-such-compiler")
-        with pytest.raises(RuntimeError, match=r"doubled.*no C\+\+ compiler found: install g\+\+"):
+        with pytest.raises(
+            RuntimeError,
+            match=r"doubled.*no C\+\+ compiler found: install g\+\+.*'no-such-compiler'",
+        ):
             op(torch.ones(2))
     assert op(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_backslashes_in_cxx_survive_on_windows(monkeypatch):
+    from halide_torch._compiler.build import toolchain
+
+    monkeypatch.setattr(toolchain.sys, "platform", "win32")
+    assert toolchain._words(r'"C:\Program Files\cl.exe" /Id:\x') == [
+        r"C:\Program Files\cl.exe",
+        r"/Id:\x",
+    ]
 
 
 def test_missing_halide_says_what_to_install():

@@ -1,6 +1,8 @@
 """`halide-torch build` and `halide-torch info`."""
 
+import json
 import os
+import sys
 import zipfile
 
 import pytest
@@ -120,6 +122,65 @@ def test_a_later_format_is_refused_by_name(site, tmp_path):
             print(error)
     """
     assert "first_ops has format version 99" in run(script, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """A wheel for the CPU and float32 alone, under a name and a version that need normalizing."""
+    folder = tmp_path_factory.mktemp("models")
+    (folder / "ops.py").write_text("from tests.calls.operators import box, rms_norm")
+    options = ["--name", "My__Ops", "--version", "1.02.0", "--dtypes", "float32", "--no-cuda"]
+    main(["build", str(folder / "ops.py"), *options, "-o", str(folder)])
+    (wheel,) = folder.glob("*.whl")
+    finish(start("-m", "pip", "install", "--no-deps", "--no-index", "--target", folder, wheel))
+    return wheel
+
+
+def test_an_index_would_take_it(models):
+    name, version, _, _, platform = models.stem.split("-")
+    assert (name, version) == ("my_ops", "1.2.0")
+    if sys.platform == "linux":
+        report = json.loads(finish(start("-m", "auditwheel", "show", "--json", models)))
+        assert report["overall_tag"].startswith("manylinux_")
+        assert report["overall_tag"] in platform.split(".")
+    finish(start("-m", "twine", "check", models))
+    licence = zipfile.ZipFile(models).read("my_ops-1.2.0.dist-info/licenses/LICENSE-Halide.txt")
+    assert b"MIT CSAIL" in licence
+
+
+def test_variants_optional_inputs_and_batches_need_no_compiler(models):
+    script = f"""{WITHOUT_TOOLS}
+        import inspect, My__Ops as ops
+        from torch.testing import assert_close
+        h, gain = torch.randn(2, 3, 9), torch.randn(9)
+        for given in (h, h.bfloat16()):
+            assert_close(ops.rms_norm(given, gain), torch.rms_norm(given.float(), [9], gain, 1e-6))
+        assert_close(ops.box(h, radius=2), h.unfold(-1, 5, 1).sum(-1))
+        norms = (lambda g: ops.rms_norm(h, g, g), lambda g: torch.rms_norm(h, [9], g, 1e-6) + g)
+        for transform in (torch.func.jacrev, torch.func.jacfwd):
+            assert_close(*(transform(norm)(gain) for norm in norms))
+        assert_close(torch.vmap(ops.rms_norm, (None, 0))(h, gain[None])[0], ops.rms_norm(h, gain))
+        print(inspect.signature(ops.box), ops.rms_norm.__doc__)
+        for call in (lambda: ops.box(h, radius=3), lambda: ops.box(h.double())):
+            try:
+                call()
+            except NotImplementedError as error:
+                print(error)
+    """
+    printed = run(script, models.parent, CXX="no-such-compiler")
+    for words in ("radius: int = 1", "Scales each row", "variants=", "halide-torch[compiler]"):
+        assert words in printed
+
+
+def test_a_kernel_that_a_wheel_lacks_is_compiled_on_first_use(models):
+    script = """
+        import sys
+        sys.path.insert(0, sys.argv[1])
+        import torch, My__Ops as ops
+        h, gain = (torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((2, 3), 3))
+        assert torch.autograd.gradgradcheck(ops.rms_norm, (h, gain))
+    """
+    run(script, models.parent)
 
 
 @pytest.mark.parametrize(

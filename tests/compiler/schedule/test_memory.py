@@ -1,5 +1,7 @@
 """A buffer is never much larger than the tensors."""
 
+import re
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -32,6 +34,14 @@ def test_no_table_of_all_pairs_is_stored(size_class, gpu):
     actual = Estimates({"N": 40_000, "K": 3})
     whole = [s for n, s in schedule.program.stages.items() if schedule.placements[n].host is None]
     assert sum(actual.points(stage.box) for stage in whole) < 40_000**2 / 8
+
+
+def test_partial_sums_do_not_grow_as_all_pairs_do():
+    from generators.ops.chamfer_distance import Chamfer
+
+    text = ht.explain(Chamfer, *torch.empty(2, 4, 20480, 3))
+    whole = re.findall(r"stored whole, ([\d.]+) MiB", text)
+    assert "stored whole" in text and sum(map(float, whole)) < 16
 
 
 @operator("u[T, D], decay[D, S], gain[T, S] -> out[T, D]")

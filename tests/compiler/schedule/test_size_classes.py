@@ -1,6 +1,6 @@
 """Compiling comes to an end, however the sizes vary."""
 
-from halide_torch._spec.sizes import SizeClasses, belongs
+from halide_torch._spec.sizes import Measures, SizeClasses, Specialties, belongs
 
 
 def test_sizes_that_keep_changing_share_a_few_kernels():
@@ -16,3 +16,12 @@ def test_the_first_large_sizes_stay_exact():
     for sizes in (first, {"H": 200, "W": 200}, {"H": 700, "W": 900}, {"H": 900, "W": 700}):
         classes.of(sizes)
     assert classes.of(first) == (("H", 600, 600), ("W", 800, 800))
+
+
+def test_an_int_that_keeps_changing_is_not_compiled_in():
+    specialties = Specialties()
+    calls = [Measures({"N": 10**6}, {"side": 3, "seed": seed}) for seed in range(100)]
+    found = list(map(specialties.of, calls))
+    assert all(specialty.covers(call) for specialty, call in zip(found, calls, strict=True))
+    assert len(set(found)) <= 7
+    assert found[-1].constants == (("side", 3),)
