@@ -275,6 +275,11 @@ def test_an_operator_with_no_input_tensor(device):
         torch.set_default_device(None)
     assert [result.tolist() for result in results] == [[0, 1], [0, 1, 2], [0, 1]]
     assert {result.device.type for result in results} == {device}
+    with torch.device(device):
+        compiled = torch.compile(lambda: counting(2), backend="aot_eager", fullgraph=True)
+        assert counting(2).device.type == compiled().device.type == device
+    with torch.device("meta"):
+        assert counting(2).is_meta
 
 
 def test_a_large_call_is_right_whatever_ints_came_before():

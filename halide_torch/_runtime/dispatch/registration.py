@@ -75,6 +75,8 @@ class Registration:
 
     def call(self, *arguments: Any) -> Any:
         """As `self.op`, but past the dispatcher where that would have nothing to do."""
+        if not self.spec.tensors:
+            return packed(self._on_default_device(arguments))
         if not is_dynamo_compiling():
             result = self.shortcut(*arguments)
             return self.op(*arguments) if result is None else result
@@ -97,6 +99,14 @@ class Registration:
         if path or any(isinstance(scalar, torch.SymInt) for scalar in scalars):
             return list(self.derivative_op(list(tensors), *scalars, path, 0))
         return _listed(self.op(*self.join(tensors, scalars)))
+
+    def _on_default_device(self, scalars: Sequence[Any]) -> list[Tensor]:
+        """Inside an op, torch has set aside the mode that holds that device."""
+        device = torch.empty(0).device
+        if device.type != "cuda" or is_dynamo_compiling() or internals.is_traced():
+            return [output.to(device) for output in _listed(self.op(*scalars))]
+        pairs = zip(scalars, self._kinds, strict=True)
+        return self.executor.run((), [float(s) if kind == "float" else int(s) for s, kind in pairs])
 
     def _record_planned(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> Any:
         if self.spec.gradient == "none":
