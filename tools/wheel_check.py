@@ -28,7 +28,7 @@ def attend(w: Tensor, channels: int) -> Tensor:
 # Of a tensor [3, 2, 10, 12]: with common arguments, and with others.
 FUNCTIONS: list[Callable[[Tensor], Tensor]] = [
     lambda w: ht.muladd(w, w, 0.5),
-    lambda w: ht.imaging.ssim_map(w, w.detach().flip(0)),
+    lambda w: ht.imaging.ssim_map(w, w.flip(0)),
     lambda w: ht.ops.linear_recurrence(w[0], w[1]),
     lambda w: ht.ops.linear_recurrence(w[0], w[1], dim=1, initial=w[2, :, 0], reverse=True),
     lambda w: scan(w, 16, w[2]),
