@@ -147,6 +147,15 @@ def test_a_missing_barrier_is_caught(order: str, counter: torch.Tensor) -> None:
         torch.cuda.synchronize()
 
 
+def test_threads_may_share_a_place_only_to_store_the_same(counter: torch.Tensor) -> None:
+    store = "mov.u32 %r1, 0; mov.u32 %r0, {}; st.shared.b32 [%r1], %r0;"
+    launch(store.format(7), counter, threads=4, shared=16)
+    torch.cuda.synchronize()
+    launch(store.format("%tid.x"), counter, threads=4, shared=16)
+    with pytest.raises(RuntimeError, match="missing barrier"):
+        torch.cuda.synchronize()
+
+
 @pytest.mark.parametrize("grid", [(0, 1, 1), (1, 65536, 1), (1, 1, 65536)], ids=str)
 def test_a_grid_out_of_range_is_refused(grid: Sequence[int], counter: torch.Tensor) -> None:
     assert launch(INCREMENT, counter, grid=grid) == INVALID_VALUE

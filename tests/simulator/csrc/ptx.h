@@ -107,7 +107,8 @@ struct Thread {
   enum class State { kRunning, kAtBarrier, kExited };
 
   // Checks the access, and returns where it lands in the host's memory.
-  void* locate(Space space, uint64_t address, size_t bytes, Access access) const;
+  void* locate(Space space, uint64_t address, size_t bytes, Access access,
+               const void* stored = nullptr) const;
 
   uint64_t* frame;
   Memory* memory;

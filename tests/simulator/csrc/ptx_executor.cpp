@@ -1,5 +1,6 @@
 // Runs a grid one thread at a time, and checks every access to memory.
 #include <algorithm>
+#include <cstring>
 #include <memory>
 #include <random>
 #include <sstream>
@@ -25,14 +26,16 @@ class Memory {
   uint64_t shared_address() const { return reinterpret_cast<uint64_t>(shared_.data()); }
   Traffic traffic() const { return traffic_; }
 
-  void* locate(const Thread& thread, Space space, uint64_t address, size_t bytes, Access access) {
+  void* locate(const Thread& thread, Space space, uint64_t address, size_t bytes, Access access,
+               const void* stored) {
     if (address & (bytes - 1)) fail(kMisalignedAddress, "misaligned", address, bytes);
     if (space == Space::kShared) address += shared_address();
     if (!permits(thread, space, address, bytes, access)) {
       fail(kIllegalAddress, "out-of-bounds or foreign", address, bytes);
     }
     if (Range{shared_address(), shared_.size()}.holds(address, bytes)) {
-      note_shared(thread, address, bytes, access);
+      const bool changes = stored && std::memcmp(reinterpret_cast<void*>(address), stored, bytes);
+      note_shared(thread, address, bytes, access, changes);
     }
     return reinterpret_cast<void*>(address);
   }
@@ -45,15 +48,17 @@ class Memory {
     unsigned kinds = 0;
   };
 
-  // Two threads may meet only if both load, or both use atomics. That holds in any order.
-  void note_shared(const Thread& thread, uint64_t address, size_t bytes, Access access) {
+  // Two threads may meet only if both load, both use atomics, or both store the same value, as
+  // Halide's overlapping tiles do. That holds in any order.
+  void note_shared(const Thread& thread, uint64_t address, size_t bytes, Access access,
+                   bool changes) {
     const unsigned kind = 1u << static_cast<int>(access);
     for (size_t i = 0; i < bytes; ++i) {
       Touches& seen = touches_[address - shared_address() + i];
       if (seen.interval != interval_) seen = {interval_, thread.number, 0};
       if (seen.only_thread != thread.number) seen.only_thread = 0;
       seen.kinds |= kind;
-      if (!seen.only_thread && (seen.kinds != kind || access == Access::kStore)) {
+      if (!seen.only_thread && (seen.kinds != kind || changes)) {
         fail(kIllegalAddress, "missing barrier: racing shared", address - shared_address(), bytes);
       }
     }
@@ -109,8 +114,9 @@ class Memory {
   Traffic traffic_;
 };
 
-void* Thread::locate(Space space, uint64_t address, size_t bytes, Access access) const {
-  return memory->locate(*this, space, address, bytes, access);
+void* Thread::locate(Space space, uint64_t address, size_t bytes, Access access,
+                     const void* stored) const {
+  return memory->locate(*this, space, address, bytes, access, stored);
 }
 
 namespace {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -242,13 +243,15 @@ void load(Thread& thread, const Instruction& instruction) {
 template <typename T>
 void store(Thread& thread, const Instruction& instruction) {
   const size_t lanes = instruction.operands.size() - 1;
-  auto* target =
-      static_cast<char*>(thread.locate(instruction.space, read<uint64_t>(thread, instruction, 0),
-                                       lanes * sizeof(T), Access::kStore));
+  std::array<char, 32> stored;  // The widest store that PTX has.
   for (size_t lane = 0; lane < lanes; ++lane) {
     const uint64_t bits = read<uint64_t>(thread, instruction, 1 + lane);
-    std::memcpy(target + lane * sizeof(T), &bits, sizeof(T));
+    std::memcpy(stored.data() + lane * sizeof(T), &bits, sizeof(T));
   }
+  const size_t bytes = lanes * sizeof(T);
+  const uint64_t address = read<uint64_t>(thread, instruction, 0);
+  std::memcpy(thread.locate(instruction.space, address, bytes, Access::kStore, stored.data()),
+              stored.data(), bytes);
 }
 
 // Threads take turns, so a plain read and write is atomic.
