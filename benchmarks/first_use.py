@@ -54,13 +54,13 @@ def row(name: str) -> list[str]:
     return [name, _case(name).shape, *(f"{seconds:.2f}" for seconds in times)]
 
 
-def wheel_seconds() -> float:
+def wheel_seconds(*options: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "two_ops.py")
         source.write_text("from benchmarks.custom import gate, sharpen")
         command = [sys.executable, "-m", "halide_torch", "build", str(source), "-o", folder]
         start, environment = time.perf_counter(), os.environ | {"HALIDE_TORCH_CACHE": folder}
-        subprocess.run(command, env=environment, check=True, capture_output=True)
+        subprocess.run([*command, *options], env=environment, check=True, capture_output=True)
         return time.perf_counter() - start
 
 
@@ -70,4 +70,9 @@ def main() -> None:
         ["Formula", "Size", "empty cache", "warm cache, new process"],
         map(row, ("sharpen", "sharpen by torch.compile", "a C++ generator", *CASES)),
     )
-    print(f"\n`halide-torch build` of a gate and sharpen takes {wheel_seconds():.1f} s.")
+    choices = ("", "--dtypes float32 float64", "--dtypes float32 --no-cuda")
+    print_table(
+        "halide-torch build of a gate and sharpen",
+        ["Options", "Seconds"],
+        ([options, f"{wheel_seconds(*options.split()):.1f}"] for options in choices),
+    )

@@ -51,6 +51,13 @@ def _paths(spec: OperatorSpec) -> Iterator[DerivativePath]:
                 yield (bit, _floating(spec.derivative((bit,))))
 
 
+def _joined(spec: OperatorSpec, path: DerivativePath) -> DerivativePath:
+    """Two pointwise gradients share their work, and a call that needs one wastes only a write."""
+    pair = spec.pointwise and len(bits_of(_floating(spec))) == 2
+    derived = spec.gradient == "derived" and not spec.partials
+    return (_floating(spec),) if pair and derived and len(path) == 1 else path
+
+
 def build_library(
     declarations: Sequence[Declaration],
     cache: Cache,
@@ -75,7 +82,8 @@ def build_library(
 
     requests = [
         KernelRequest(member, kernel, emit=emit, answers={}, host=host)
-        for member, path in passes
+        for member in members
+        for path in dict.fromkeys(_joined(member.spec, path) for path in _paths(member.spec))
         for kernel in _kernels(member, path, variants, dtypes)
     ]
     while requests:
@@ -111,14 +119,14 @@ def _kernels(
 def _taken(request: KernelRequest, outcome: Any, library: Library) -> list[KernelRequest]:
     """Gives the requests to try instead, where one gradient would spoil the others beside it."""
     kernel = request.kernel
-    bits = bits_of(kernel.path[-1]) if order_of(kernel.path) > 1 else []
+    bits = bits_of(kernel.path[-1]) if order_of(kernel.path) else []
     built = isinstance(outcome, Entry)
     if len(bits) > 1 and (not built or KernelTraits(*outcome.facts["traits"]).atomic):
         paths = (with_gradients(kernel.path, bit) for bit in bits)
         return [replace(request, kernel=kernel._replace(path=path)) for path in paths]
     if built:
         library.add(kernel, outcome)
-    elif isinstance(outcome, Refusal | str) or bits:
+    elif isinstance(outcome, Refusal | str) or order_of(kernel.path) > 1:
         # A variant that has no kernel of its own shares the refusal of those below it.
         same = (
             CPU_VARIANTS[CPU_VARIANTS.index(kernel.target) :]
@@ -137,7 +145,8 @@ def _gradients(kernel: KernelId) -> DerivativePath:
 
 def _reason(kernel: KernelId, unverified: dict[tuple[str, DerivativePath], str]) -> str | None:
     path = _gradients(kernel)
-    return unverified.get((kernel.operator, path[:1])) or unverified.get((kernel.operator, path))
+    needed = [*((bit,) for step in path[:1] for bit in bits_of(step)), path]
+    return next(filter(None, (unverified.get((kernel.operator, each)) for each in needed)), None)
 
 
 def _verified(

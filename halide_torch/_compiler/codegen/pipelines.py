@@ -125,9 +125,8 @@ def strided(program: Program, interface: Interface, setting: Setting, target: An
         parameters += [buffer, is_number, number]
     schedule = inline_schedule(program, setting)
     pipeline, _ = _defined(schedule, interface, target, readers)
-    read = {load.detail[0] for stage in schedule.program.every_stage() for load in stage.loads()}
     aligned = hl.Param(hl.Bool(), "all_aligned")
-    output = schedule_pointwise(pipeline.outputs, interface, read, aligned, target)
+    output = schedule_pointwise(pipeline.outputs, schedule.program, interface, aligned, target)
     return replace(pipeline, outputs=[output], parameters=[*parameters, aligned])
 
 

@@ -3,13 +3,16 @@
 import functools
 import itertools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import halide as hl
 
 from ..frontend import dtypes
 from ..frontend.interface import Interface
+from ..ir.expr import walk
+from ..ir.program import Program
+from ..schedule.costs import work
 from .loops import GUARD, fuse
 
 # The launcher merges dimensions and loops over any that remain. A GPU kernel takes more of them
@@ -22,10 +25,12 @@ _STRIP = (16, 256)
 _THREADS_PER_BLOCK, _WARP = 256, 32
 _ELEMENTS_PER_THREAD = 8
 _MANY_ROWS = 64
+_SHORT_BODY = 20  # In additions.
+_AVX2 = hl.TargetFeature.AVX2
 
 
 def schedule_pointwise(
-    results: Sequence[Any], interface: Interface, read: Collection[str], aligned: Any, target: Any
+    results: Sequence[Any], program: Program, interface: Interface, aligned: Any, target: Any
 ) -> Any:
     """Returns the pipeline's output: one Func, so that several results share loads and work."""
     point = tuple(hl.Var(f"x{index}") for index in range(interface.rank))
@@ -38,12 +43,16 @@ def schedule_pointwise(
     for buffer in (*interface.buffers.values(), *output.output_buffers()):
         buffer.dim(0).set_stride(hl.Expr())
 
+    read = {load.detail[0] for stage in program.every_stage() for load in stage.loads()}
     inputs = [buffer for name, buffer in interface.buffers.items() if name in read]
     if target.has_gpu_feature():
         _schedule_gpu(output, inputs, aligned)
     else:
         computed = dtypes.halide_type(dtypes.computed_in(interface.dtype))
-        _schedule_cpu(output, inputs, target.natural_vector_size(computed))
+        expressions = (e for stage in program.every_stage() for e in stage.expressions())
+        short = sum(map(work, walk(expressions))) < _SHORT_BODY
+        seldom_run = target.arch == hl.TargetArch.X86 and not target.has_feature(_AVX2)
+        _schedule_cpu(output, inputs, target.natural_vector_size(computed), short, seldom_run)
     return output
 
 
@@ -51,7 +60,10 @@ def _all(conditions: Sequence[Any]) -> Any:
     return functools.reduce(operator.and_, conditions)
 
 
-def _schedule_cpu(output: Any, inputs: Sequence[Any], lanes: int) -> None:
+def _schedule_cpu(
+    output: Any, inputs: Sequence[Any], lanes: int, short: bool, seldom_run: bool
+) -> None:
+    """Each special case is another copy of the body to compile."""
     x, y = output.args()
     x_task, y_task, task = hl.vars("x_task y_task task")
     results = output.output_buffers()
@@ -79,8 +91,9 @@ def _schedule_cpu(output: Any, inputs: Sequence[Any], lanes: int) -> None:
         return _all([dense, *strides])
 
     # Two vectors at once overlap their latencies, but only a long row hides their tail.
-    long_rows = with_strides([1] * len(inputs)) & (width >= _LONG_ROW)
-    output.specialize(long_rows).vectorize(x, 2 * lanes, GUARD)
+    if not seldom_run:
+        long_rows = with_strides([1] * len(inputs)) & (width >= _LONG_ROW)
+        output.specialize(long_rows).vectorize(x, 2 * lanes, GUARD)
     output.vectorize(x, lanes, GUARD)
 
     # Known strides turn gathers into vector loads (1), hoisted broadcasts (0) and shuffles (2).
@@ -91,9 +104,9 @@ def _schedule_cpu(output: Any, inputs: Sequence[Any], lanes: int) -> None:
         for count in range(most_broadcast + 1)
         for broadcast in itertools.combinations(range(len(inputs)), count)
     ]
-    for pattern in (*patterns, [2] * len(inputs)):
+    for pattern in patterns if seldom_run else (*patterns, [2] * len(inputs)):
         known = output.specialize(with_strides(pattern))
-        if len(inputs) <= 2:  # So short a loop is bound by its branch.
+        if short and not seldom_run and len(inputs) <= 2:  # So short a loop is bound by its branch.
             known.unroll(x, 2, GUARD)
 
 

@@ -109,6 +109,39 @@ def test_wheels_load_side_by_side_without_halide_or_a_compiler(site, order, devi
     assert "no gradient can be derived" in run(script, site, CXX="no-such-compiler")
 
 
+POINTWISE = """
+import halide as hl
+from benchmarks.custom import gate
+from tests.compiler.formulas import operator
+
+@operator("a[...], b[...] -> out[...]", dtypes=["float64"])
+def coarse(g):
+    bits = hl.reinterpret(hl.Int(64), g.b[hl._])
+    g.out[hl._] = g.a[hl._] * hl.reinterpret(hl.Float(64), bits >> 1 << 1)
+"""
+
+
+def test_two_pointwise_gradients_share_a_kernel_unless_one_is_refused(tmp_path):
+    (tmp_path / "pairs.py").write_text(POINTWISE)
+    options = ["--dtypes", "float64", "--no-cuda", "-o", str(tmp_path)]
+    main(["build", str(tmp_path / "pairs.py"), *options])
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    script = f"""{WITHOUT_TOOLS}
+        import pairs
+        a, b = torch.randn(3, 5).double().requires_grad_(), torch.randn(5).double().requires_grad_()
+        for arguments in ((a, b), (a.detach(), b), (a, 0.5)):
+            assert torch.autograd.gradcheck(pairs.gate, arguments, check_forward_ad=True)
+            assert torch.autograd.gradgradcheck(pairs.gate, arguments)
+        assert torch.autograd.gradcheck(pairs.coarse, (a, b.detach()))
+        try:
+            pairs.coarse(a, b).sum().backward()
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "no gradient can be derived" in run(script, tmp_path / "site")
+
+
 def test_a_later_format_is_refused_by_name(site, tmp_path):
     with zipfile.ZipFile(next(site.parent.glob("first_ops-*.whl"))) as wheel:
         wheel.extractall(tmp_path)
