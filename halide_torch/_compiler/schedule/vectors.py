@@ -161,7 +161,8 @@ class Vectorizer:
             scatters = any(index.data and variable in index.variables for index in places)
             dense = not (scatters or self._gathers(stage, variable))
             turns = phases(stage, variable) if long else 1
-            width = self._width(name, stage, span, dense and turns == 1)
+            # Halide 21 aborts on interleaving masked vectors of an odd width.
+            width = self._width(name, stage, span, dense) if turns == 1 else self._lanes
             unrolled = (
                 bool(dense or width < self._lanes or (stage.update and not scatters)) and not sweeps
             )

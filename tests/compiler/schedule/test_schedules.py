@@ -10,6 +10,7 @@ import halide_torch as ht
 from ...modes import deterministic
 from ...simulator import control
 from ...zoo import each_case, hl, n, over, results, unary, x, y
+from ..formulas import operator
 
 pytestmark = pytest.mark.compiler
 GUARD = hl.TailStrategy.GuardWithIf
@@ -339,3 +340,13 @@ def test_counting_with_no_use_of_the_counter(device):
         out[hl.clamp(hl.i32(a[0]), 0, 1)] += hl.select(r.x >= 0, a[0], a[0])
 
     assert unary(tally, "a[N] -> out[2]")(torch.ones(40, device=device)).tolist() == [0, 40]
+
+
+@pytest.mark.parametrize("width", [5, 9, 10, 16])
+def test_a_short_row_of_odd_length_is_upsampled(width):
+    @operator("a[N, W] -> out[N, 2 * W - 1]")
+    def doubled(g):
+        g.out[x, y] = (g.a[x // 2, y] + g.a[(x + 1) // 2, y]) / 2
+
+    a, places = torch.rand(4096, width), torch.arange(2 * width - 1)
+    torch.testing.assert_close(doubled(a), (a[:, places // 2] + a[:, (places + 1) // 2]) / 2)
