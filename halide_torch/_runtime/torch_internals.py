@@ -72,9 +72,15 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+@constant_when_compiled
+def _is_exporting() -> bool:
+    """Run rather than traced, since torch 2.10's Dynamo takes it to be always true."""
+    return torch.compiler.is_exporting()
+
+
 def varies_when_compiled(number: Any) -> bool:
     """Whether Dynamo has made it symbolic. An exported program keeps its numbers."""
-    if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+    if not torch.compiler.is_dynamo_compiling() or _is_exporting():
         return False
     from torch.fx.experimental.symbolic_shapes import has_static_value  # Slow to import.
 

@@ -35,7 +35,8 @@ def test_untyped_buffers_and_generator_params(schedule, device):
     assert_same(op, box_reference, *leaves(device, (5, 11)), 0.5, radius=2)
 
 
-def test_its_schedule_is_not_dropped_unannounced():
+def test_its_schedule_is_not_dropped_unannounced(tmp_path, monkeypatch):
+    monkeypatch.setenv("HALIDE_TORCH_CACHE", str(tmp_path))  # Only a build warns.
     op = box()
     with pytest.warns(RuntimeWarning, match='pass schedule="manual"'):
         op(torch.ones(3, 9), 1.0, radius=4)
