@@ -4,6 +4,8 @@ import halide as hl
 
 import halide_torch as ht
 
+i, block, thread = hl.vars("i block thread")
+
 
 @ht.operator("x[...] -> out[...]", backward=False, dtypes=["float32"])
 @hl.generator(name="square")
@@ -18,12 +20,18 @@ class square:
 @ht.operator("x[N] -> out[N - 1]", backward=False, dtypes=["float32"])
 @hl.generator(name="steps")
 class steps:
-    """Two stages, with an intermediate between them."""
+    """Two stages with an intermediate between them, which the automatic schedule would fuse."""
 
     x = hl.InputBuffer(None, 1)
     out = hl.OutputBuffer(None, 1)
 
     def generate(self):
-        i, root = hl.Var(), hl.Func("root")
-        root[i] = hl.sqrt(self.x[i])
-        self.out[i] = root[i + 1] - root[i]
+        self.root = hl.Func("root")
+        self.root[i] = hl.sqrt(self.x[i])
+        self.out[i] = self.root[i + 1] - self.root[i]
+
+    def schedule(self):
+        if not self.target().has_gpu_feature():
+            return NotImplemented
+        for stage in (self.root, self.out):
+            stage.compute_root().gpu_tile(i, block, thread, 256, hl.TailStrategy.GuardWithIf)
