@@ -1,11 +1,14 @@
 """They are ordinary operators."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import halide_torch as ht
 
+from ..modes import deterministic
 from ..processes import run
 from .calls import USUAL, assert_agrees, blur, moved, outputs, resampling
 
@@ -98,3 +101,12 @@ def test_a_cuda_graph_replays_it(call):
     arguments[0].mul_(0.5)
     graph.replay()
     assert_close(captured, call.ours(*arguments, **call.options))
+
+
+@pytest.mark.cuda
+@usual
+def test_deterministic_mode_refuses_only_the_gradients_that_scatter(call):
+    scatters = call.name in ("ms_deform_attn", "spatial_correlation_sample", "upfirdn2d")
+    refusal = pytest.raises(RuntimeError, match=f"{call.name}: .*atomics")
+    with deterministic(), refusal if scatters else contextlib.nullcontext():
+        assert_agrees(call, call.ours, call.reference, "cuda", torch.float32)
