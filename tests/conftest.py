@@ -19,6 +19,8 @@ def pytest_configure(config):
             folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
             config.add_cleanup(folder.cleanup)
             os.environ[variable] = folder.name
+    # Two workers share the cores, so a thread that spins while it waits only slows the other.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if SIMULATED:
         from tests.simulator import install_torch_kernels
 

@@ -47,7 +47,7 @@ def first_use_library():
             self.out[hl._] = self.x[hl._] / 2
 
     kernel = KernelId("halve", (), "float32", "cuda")
-    return build_shared_library(KernelRequest(halve._declaration, kernel), "float32")[0]
+    return build_shared_library(KernelRequest(halve._declaration, kernel))
 
 
 @pytest.fixture(params=["extension", pytest.param("first use", marks=pytest.mark.compiler)])

@@ -116,8 +116,14 @@ def test_export_loads_in_a_new_process(strict, tmp_path):
 
 
 def test_the_name_that_exported_programs_hold_never_changes():
-    script = "from tests.zoo import sharpen; print(sharpen.op)"
-    assert run(script).split()[-1] == "halide_torch_bc8517d0.sharpen.default"
+    script = """
+        import torch
+        from tests.zoo import sharpen
+        image = torch.rand(2, 5, 6)
+        assert torch.equal(torch.ops.halide_torch_bc8517d0.sharpen(image, 0.5), sharpen(image, 0.5))
+        print(sharpen.op)
+    """
+    assert run(script).split()[-1] == "halide_torch_formula_001fc93ad6b2bd9c.sharpen.default"
 
 
 def test_training_tools(device):
@@ -266,8 +272,8 @@ def test_a_costly_func_read_at_places_from_data(device):
 
 @pytest.mark.parametrize("shift", [2**31 - 1, -(2**31)])
 def test_an_integer_that_would_overflow_an_index(shift):
-    with pytest.raises(RuntimeError, match=r"resample: .*'shift' is part of an index"):
-        zoo.resample(torch.ones(2, 3), shift, False)
+    arguments = [torch.randn(2, 3), shift, False]
+    assert_close(results(zoo.resample, arguments), results(zoo.resample_reference, arguments))
 
 
 def test_a_pointwise_mask_of_a_declared_type(device):

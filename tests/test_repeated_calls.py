@@ -68,19 +68,61 @@ def test_scalars_are_not_remembered(device):
         assert_close(result.cpu(), references.ssim_map(a, b, data_range=data_range))
 
 
-def test_ever_new_shapes_do_not_pile_up():
-    executor = ht._runtime.arithmetic.OPERATORS["pixel_conv"].executor
+def with_few_plans(name, monkeypatch):
+    monkeypatch.setattr(execution, "_MOST_PLANS", 64)
+    executor = ht._runtime.arithmetic.OPERATORS[name].executor
+    return execution.Executor(executor.spec, executor.source)
+
+
+def test_ever_new_shapes_do_not_pile_up(monkeypatch):
+    executor = with_few_plans("pixel_conv", monkeypatch)
     for width in range(1, 2 * execution._MOST_PLANS):
-        ht.imaging.pixel_conv(*conv_inputs("cpu", width))
-    assert 0 < len(executor.plans(())) <= execution._MOST_PLANS
+        executor.run(conv_inputs("cpu", width), ())
+    assert len(executor.plans(())) == execution._MOST_PLANS
 
 
-def test_threads_share_plans_while_others_are_dropped():
+def test_threads_share_plans_while_others_are_dropped(monkeypatch):
+    executor = with_few_plans("mul", monkeypatch)
+
     def work(first):
-        for width in range(first, first + 2 * execution._MOST_PLANS, 3):
+        for width in range(first, first + 8 * execution._MOST_PLANS, 3):
             a = torch.full((width,), float(first))
             for _ in range(2):
-                assert torch.equal(ht.mul(a, a), a * a)
+                assert torch.equal(executor.run([a, a], ())[0], a * a)
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(work, [1, 2, 2000, 2001]))
+
+
+def test_three_hundred_shapes_in_turn_keep_their_plans(monkeypatch):
+    rows = [torch.ones(size) for size in range(1, 301)]
+    for _ in range(2):
+        assert [ht.add(row, row).sum() for row in rows] == [2 * len(row) for row in rows]
+        monkeypatch.delattr(call, "describe_results", raising=False)
+
+
+def test_a_call_with_out_has_a_plan_that_skips_no_check(device, monkeypatch):
+    memory = torch.ones(24, device=device)
+    a, b, out = memory.view(3, 8)
+    ht.add(a, b, out=out)
+    with monkeypatch.context() as planned:
+        planned.delattr(call, "describe_results")
+        version = out._version
+        assert ht.add(a, b, out=out) is out and ht.add(out, b, out=out) is out
+        assert (out.tolist(), out._version) == ([3] * 8, version + 2)
+    with pytest.raises(RuntimeError, match="partly overlap"):
+        ht.add(a, b, out=memory[4:12])
+    with pytest.raises(RuntimeError, match="requires grad"):
+        ht.add(a, b, out=torch.ones(8, device=device, requires_grad=True))
+    with torch.inference_mode():
+        frozen = torch.ones(8, device=device)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        ht.add(a, b, out=frozen)
+
+
+@pytest.mark.parametrize("shape", [(100_001,), (517, 509), (3, 40_001), (300, 5, 31), (2, 3, 7001)])
+def test_threads_share_out_every_element_once(shape):
+    a = torch.randn(*shape[:-1], shape[-1] + 1)[..., 1:]
+    b = torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))
+    expected = a + b
+    assert torch.equal(ht.add(a, b, out=a), expected)

@@ -38,20 +38,10 @@ KERNELS = {
         [_PIXELS | _both(patch=size, dilation_patch=step) for size, step in ((9, 1), (21, 2))],
     ),
     "upfirdn2d": Kernels(
-        {
-            "N": 4,
-            "C": 64,
-            "H": 64,
-            "W": 64,
-            "KH": 4,
-            "KW": 4,
-            "up": 1,
-            "down": 1,
-            "before": 1,
-            "after": 1,
-        },
+        {"N": 4, "C": 64, "H": 64, "W": 64, "KH": 4, "KW": 4}
+        | _both(up=1, down=1, before=1, after=1),
         [
-            {"KH": 4, "KW": 4, "up": up, "down": down, "before": before, "after": after}
+            {"KH": 4, "KW": 4} | _both(up=up, down=down, before=before, after=after)
             for up, down, before, after in _STYLEGAN
         ],
         (FIRST, EVERY),

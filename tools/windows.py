@@ -27,14 +27,16 @@ def generate() -> tuple[list[Path], Path]:
     """Writes library.cpp, and returns the static libraries and the folder of Halide's headers."""
     # Only the compiler is needed, which spares loading torch.
     sys.modules["halide_torch._C"] = None  # type: ignore[assignment]
-    from halide_torch._compiler.build.ahead_of_time import build_library
+    from halide_torch._compiler.build.ahead_of_time import build_library, members_of
     from halide_torch._compiler.build.cache import Cache
     from halide_torch._compiler.build.linking import HALIDE_INCLUDE
     from halide_torch._compiler.frontend.discovery import declarations_in
 
     declarations = declarations_in(importlib.import_module("tests.windows.operators"))
     cache = Cache(BUILD / "kernels")
-    library = build_library(declarations, cache, variants=["baseline", "cuda"], host=HOST)
+    library = build_library(
+        members_of(declarations), cache, variants=["baseline", "cuda"], host=HOST
+    )
     (BUILD / "library.cpp").write_text(library.wrapper_source())
     return library.archives(HOST), HALIDE_INCLUDE
 

@@ -28,7 +28,7 @@ OPERATORS |= {
 _ADD, _MUL = OPERATORS["add"], OPERATORS["mul"]
 _MULADD_NUMBER, _MULADD = OPERATORS["muladd"], OPERATORS["muladd_Tensor"]
 for _operator in (_ADD, _MUL, _MULADD_NUMBER, _MULADD):
-    out_variant(_operator)
+    out_variant(_operator.ops)
 
 
 def add(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:

@@ -12,15 +12,19 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from .._spec.operators import Argument, Constant, OperatorSpec
-from .._spec.variants import checked_parameters
+from .._spec.variants import checked_parameters, subsets
 from . import torch_internals as internals
 from .dispatch.definition import define_front
 from .dispatch.function import function_base
 from .dispatch.operands import as_tensors, call_with_operands
+from .dispatch.random_keys import random_keys
 from .dispatch.registration import Registration
 
 # Registers the member of a family that has these GeneratorParams, and lacks these inputs.
 Register: TypeAlias = Callable[[Mapping[str, Constant], Sequence[str]], Registration]
+
+# Gives the namespace of the op that stands in front of these members.
+NameFront: TypeAlias = Callable[[Sequence[Registration]], str]
 
 _ACCEPTED_TYPES: dict[str, tuple[type, ...]] = {
     "Tensor": (torch.Tensor,),
@@ -41,9 +45,15 @@ class Operator:
     """
 
     def __init__(
-        self, spec: OperatorSpec, register: Register, module: str, name: str, doc: str | None
+        self,
+        spec: OperatorSpec,
+        register: Register,
+        name_front: NameFront,
+        module: str,
+        name: str,
+        doc: str | None,
     ) -> None:
-        """`spec` has every input, and the default GeneratorParams."""
+        """`spec` has every input, and the default GeneratorParams. Nothing is registered yet."""
         self._spec, self._names = spec, [argument.name for argument in spec.inputs]
         self._defaults: dict[str, Any] = {
             a.name: a.default for a in spec.inputs if a.default is not None
@@ -51,19 +61,27 @@ class Operator:
         self._defaults |= {a.name: None for a in spec.defaulted if a.optional}
         self._parameters = [name for name, _ in spec.parameters]
         self._takes_out = spec.pointwise and "out" not in (*self._names, *self._parameters)
-        self._members, self._find = _family(spec, register)
-        self._registration = self._member({}, ())
-        self.op: internals.Op = self._registration.op
-        if any(argument.optional for argument in spec.inputs):
-            self.op = define_front(self._registration.namespace, spec, self._through_ops)
-        self._shortcuts = self._shortcuts_by_count()
+        self._members, self._find, self._find_op = _family(spec, register, self._define_op)
+        self._name_front = name_front
+        # For so many positional arguments: where to take them, and the defaults that follow.
+        self._shortcuts: dict[int, tuple[Callable[..., Any], list[Any]]] = {}
         self.__name__, self.__qualname__ = spec.name, name
         self.__module__, self.__doc__ = module, doc
         self.__signature__ = _signature(spec, self._takes_out)
         base = function_base(self._resolve)
         self.function: type[torch.autograd.Function] = type(
-            f"{self._registration.node.__name__}Function", (base,), {"__module__": module}
+            f"{spec.name.title().replace('_', '')}Function", (base,), {"__module__": module}
         )
+
+    @property
+    def op(self) -> internals.Op:
+        op: internals.Op = getattr(self._members, self._find_op())
+        return op
+
+    @property
+    def _registration(self) -> Registration:
+        """With every input, and the default GeneratorParams."""
+        return self._member({}, ())
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         if not (named or is_dynamo_compiling()) and (known := self._shortcuts.get(len(arguments))):
@@ -90,16 +108,15 @@ class Operator:
         """By name, as a function is pickled."""
         return self.__qualname__
 
-    def _shortcuts_by_count(self) -> dict[int, tuple[Callable[..., Any], list[Any]]]:
-        """For so many positional arguments: where to take them, and the defaults that follow."""
-        inputs, shortcuts = self._spec.inputs, {}
-        for count in range(len(inputs) - len(self._spec.defaulted), len(inputs) + 1):
-            member = self._member({}, [a.name for a in inputs[count:] if a.optional])
-            shortcuts[count] = (
-                member.shortcut,
-                [a.default for a in inputs[count:] if not a.optional],
-            )
-        return shortcuts
+    def _define_op(self) -> internals.Op:
+        return self._op_over(lambda absent: self._member({}, absent))
+
+    def _op_over(self, member_without: Callable[[Sequence[str]], Registration]) -> internals.Op:
+        optional = [argument.name for argument in self._spec.inputs if argument.optional]
+        members = [member_without(absent) for absent in subsets(optional)]
+        if not optional and members[0].spec == members[0].spec.public:
+            return members[0].op
+        return define_front(self._name_front(members), self._spec, self._through_ops)
 
     def _member(self, parameters: Mapping[str, Any], absent: Sequence[str]) -> Registration:
         given = tuple((name, internals.fixed_when_compiled(v)) for name, v in parameters.items())
@@ -143,7 +160,11 @@ class Operator:
                     f"{'an' if kind == 'int' else 'a'} {kind}, got {type(value).__name__}"
                 )
             values.append(value)
-        member = self._member(parameters, absent) if parameters or absent else self._registration
+        member = self._member(parameters, absent)
+        if len(values) < len(member.spec.inputs):
+            return member, [*values, *random_keys(member.spec, values)]
+        if not (named or is_dynamo_compiling()) and not any(a is None for a in arguments):
+            self._shortcuts[len(arguments)] = member.shortcut, values[len(arguments) :]
         return member, values
 
     def _through_ops(self, *arguments: Any) -> Any:
@@ -180,8 +201,10 @@ class Operator:
         raise TypeError(f"tune: {self.__name__} {_NO_FORMULA}")
 
 
-def _family(spec: OperatorSpec, register: Register) -> tuple[Any, Callable[..., str]]:
-    """Its members as attributes, and a function that names one. Dynamo can follow both."""
+def _family(
+    spec: OperatorSpec, register: Register, define_op: Callable[[], internals.Op]
+) -> tuple[Any, Callable[..., str], Callable[[], str]]:
+    """Its members and its op as attributes, and functions that name them. Dynamo can follow all."""
     members, names = types.SimpleNamespace(), dict[Any, str]()
 
     @internals.constant_when_compiled
@@ -193,7 +216,14 @@ def _family(spec: OperatorSpec, register: Register) -> tuple[Any, Callable[..., 
                 names[key] = name
         return names[key]
 
-    return members, find
+    @internals.constant_when_compiled
+    def find_op() -> str:
+        with _registering:
+            if not hasattr(members, "op"):
+                members.op = define_op()
+        return "op"
+
+    return members, find, find_op
 
 
 def _signature(spec: OperatorSpec, takes_out: bool) -> inspect.Signature:

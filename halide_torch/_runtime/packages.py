@@ -7,7 +7,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .._spec.operators import FORMAT_VERSION, Constant
+from .._spec.operators import FORMAT_VERSION, RELEASED_FORMATS, Constant
 from .._version import VERSION
 from .dispatch.registration import Registration
 from .execute.kernels import open_library
@@ -18,10 +18,11 @@ _loaded: dict[str, dict[str, Operator]] = {}
 
 
 def load_package(name: str, file: str, format_version: int, built_with: str) -> dict[str, Operator]:
-    if not 1 <= format_version <= FORMAT_VERSION:
+    if format_version not in RELEASED_FORMATS:
+        cure = "upgrade halide-torch" if format_version > FORMAT_VERSION else "build it again"
         raise ImportError(
             f"{name} has format version {format_version}, from halide-torch {built_with}, but "
-            f"halide-torch {VERSION} reads up to version {FORMAT_VERSION}; upgrade halide-torch"
+            f"halide-torch {VERSION} reads the versions {RELEASED_FORMATS}; {cure}"
         )
     if name not in _loaded:
         folder = Path(file).parent
@@ -34,14 +35,17 @@ def load_package(name: str, file: str, format_version: int, built_with: str) -> 
             families.setdefault(spec.family or spec.key, []).append(member)
         _loaded[name] = {
             key: Operator(
-                members[0].spec,
+                members[0].spec.public,
                 functools.partial(_held, members),
+                lambda each: each[0].namespace,
                 name,
                 key,
                 library.manifest.docs.get(members[0].spec.key),
             )
             for key, members in families.items()
         }
+        for operator in _loaded[name].values():
+            operator._find_op()  # So that torch.ops has it.
     return _loaded[name]
 
 

@@ -22,15 +22,17 @@ SingleLevelFunction = _SingleLevelFunction
 
 _C: Any = torch._C
 below_autograd = _C._AutoDispatchBelowAutograd
+increment_version = _C._increment_version
 has_storage = _C._has_storage
 autocast_enabled = _C._is_any_autocast_enabled
 transforms_active = _C._are_functorch_transforms_active
 forward_grad_enabled = _C._is_fwd_grad_enabled
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 is_grad_enabled = torch.is_grad_enabled
-# Despite its name, the first leaves the handle to its owner; the second makes a new one.
-tensor_from_capsule = _C._aoti.alloc_tensor_by_stealing_from_void_ptr
-capsule_from_tensor = _C._aoti.unsafe_alloc_void_ptr_from_tensor
+# For torch before 2.14, whose stable ABI lacks these. There the first leaves the handle to its
+# owner, despite its name; the second makes a new one.
+tensor_from_capsule = getattr(_C._aoti, "alloc_tensor_by_stealing_from_void_ptr", None)
+capsule_from_tensor = getattr(_C._aoti, "unsafe_alloc_void_ptr_from_tensor", None)
 
 _AFTER_AUTOGRAD = _C._after_autograd_keyset
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)

@@ -1,9 +1,7 @@
 """Operators from `@ht.operator`, whose kernels are compiled when first called."""
 
-import collections
-import contextlib
+import hashlib
 import json
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +12,13 @@ from torch import Tensor
 
 from .._compiler.build import first_use, schedule_files
 from .._compiler.build.explanation import explain_kernels
+from .._compiler.build.identity import identified
 from .._compiler.build.interpreter import plain_values
 from .._compiler.build.kernels import KernelRequest
 from .._compiler.frontend.declaration import Declaration
 from .._spec.operators import Argument, Constant, mask_of
 from .._spec.sizes import Specialties
+from . import exported
 from .dispatch.registration import Registration
 from .execute.batches import flattened
 from .execute.call import META, Call
@@ -27,7 +27,7 @@ from .execute.validation import Results, describe_results, dtype_name, dtype_of
 from .operator import Operator
 from .trials import Trial
 
-_definitions: collections.Counter[str] = collections.Counter()
+_SECONDS_TO_READ = 10.0  # For an operator that has not been called, and may never be.
 
 
 def _source_of(member: Registration) -> CompiledKernels:
@@ -136,39 +136,31 @@ class _DeclaredOperator(Operator):
         ]
 
 
-def _stable_hash(declaration: Declaration) -> int:
-    """Exported programs hold it, so it must be the same in every release."""
-    spec = declaration.spec
-    arguments = [[[a.name, a.dims, a.dtype] for a in side] for side in (spec.inputs, spec.outputs)]
-    facts = [spec.name, arguments, spec.dtypes, spec.gradient, spec.strided]
-    marks = [(a.batched, a.optional) for a in spec.inputs]
-    if any(map(any, marks)) or spec.autocast or spec.preserves_format:
-        facts.append([marks, spec.autocast, spec.preserves_format])
-    facts += [declaration.origins] if declaration.origins else []
-    # The operators from one factory differ only in what generate() captures.
-    for cell in getattr(declaration.generator.generate, "__closure__", None) or ():
-        with contextlib.suppress(TypeError, ValueError):  # Not plain data, or not set yet.
-            facts.append(json.dumps(cell.cell_contents))
-    return zlib.crc32(json.dumps(facts).encode())
+def _registration(member: Declaration) -> Registration:
+    return Registration(exported.PREFIX + member.identity, member.spec, CompiledKernels(member))
 
 
 def define(declaration: Declaration) -> Operator:
-    # torch.compile caches graphs by the op's name, and autograd graphs outlive a definition, so
-    # each spec and each redefinition gets a namespace of its own.
-    namespace = f"halide_torch_{_stable_hash(declaration):08x}"
-    _definitions[namespace] += 1
-    if _definitions[namespace] > 1:
-        namespace += f"_{_definitions[namespace]}"
-
     def register(parameters: Mapping[str, Constant], absent: Sequence[str]) -> Registration:
         member = declaration.variant(parameters, absent)
-        return Registration(namespace, member.spec, CompiledKernels(member))
+        add_former_names(member.spec)
+        return _registration(*identified([member]))
+
+    def name_front(members: Sequence[Registration]) -> str:
+        facts = [[m.namespace for m in members], [a.default for a in declaration.spec.inputs]]
+        return exported.PREFIX + hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+    def register_for_programs() -> None:
+        """The first call reads the formula again, since what it uses may be defined later."""
+        members = list(map(_registration, identified(declaration.family(), _SECONDS_TO_READ)))
+        defaults = (m for m in members if m.spec.parameters == declaration.spec.parameters)
+        by_absent = {member.spec.absent: member for member in defaults}
+        operator._op_over(lambda absent: by_absent[tuple(absent)])
 
     written = declaration.generator.__base__
-    operator = _DeclaredOperator(
-        declaration.spec, register, written.__module__, written.__qualname__, written.__doc__
-    )
+    names = written.__module__, written.__qualname__, written.__doc__
+    operator = _DeclaredOperator(declaration.spec, register, name_front, *names)
     operator._declaration = declaration
-    for member in declaration.family():  # An exported program may name any of them.
-        operator._member(dict(member.spec.parameters), member.spec.absent)
+    add_former_names = exported.define_former_names(declaration, operator)
+    exported.once_programs_can_be_loaded(register_for_programs)
     return operator

@@ -9,13 +9,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
-# Covers this module's JSON, csrc/library.h and the order of a kernel's parameters. Version 2 adds
-# tables. Version 3 adds the fields that have defaults, and kernels that stand in for others.
-FORMAT_VERSION = 3
+# Covers this module's JSON, csrc/library.h and the order of a kernel's parameters.
+FORMAT_VERSION = 4
+RELEASED_FORMATS = (1, 3, FORMAT_VERSION)
 
 HALF_DTYPES = ("float16", "bfloat16")
 FLOATING_DTYPES = (*HALF_DTYPES, "float32", "float64")
 POINTWISE = ("...",)
+# The hidden inputs of a formula with random numbers; see _compiler/frontend/randomness.py.
+DRAWN_KEYS, ITEM_NUMBERS = "halide_torch_keys", "halide_torch_items"
+# What a kernel says of a call that needs the wide one; see _compiler/ir/widths.py.
+TOO_NARROW = "these sizes and ints are past what its kernel was built for"
 
 # Names a pass: () is the operator. A positive step takes the vector-Jacobian product for the
 # tensors whose bits it sets. A negative one gives those, and every output, a leading dimension.
@@ -73,6 +77,10 @@ class Argument:
     @property
     def floating(self) -> bool:
         return self.dtype is None or self.dtype in FLOATING_DTYPES
+
+    @property
+    def hidden(self) -> bool:
+        return self.name in (DRAWN_KEYS, ITEM_NUMBERS)
 
     @property
     def python_type(self) -> str:
@@ -141,6 +149,24 @@ class OperatorSpec:
         )
         return dataclasses.replace(self, inputs=inputs, outputs=outputs)
 
+    @property
+    def public(self) -> "OperatorSpec":
+        """Without its hidden inputs."""
+        inputs = tuple(argument for argument in self.inputs if not argument.hidden)
+        if inputs == self.inputs:
+            return self
+        overload = self.overload.removesuffix("keyed").removesuffix("_")
+        return dataclasses.replace(self, inputs=inputs, overload=overload)
+
+    def with_hidden(self, names: Iterable[str]) -> "OperatorSpec":
+        dims = POINTWISE if self.pointwise else ()
+        hidden = [Argument(name, dims, "int64", bool(self.own_batch)) for name in sorted(names)]
+        if not hidden:
+            return self
+        overload, family = f"{self.overload}_keyed".lstrip("_"), self.family or self.key
+        inputs = (*self.inputs, *hidden)
+        return dataclasses.replace(self, inputs=inputs, overload=overload, family=family)
+
     def kernel_dtype(self, dtype: str) -> str:
         return "float32" if dtype in HALF_DTYPES and not self.strided else dtype
 
@@ -204,6 +230,7 @@ class KernelTraits(NamedTuple):
     atomic: bool  # Its result depends on the order in which threads run.
     all_gradients: bool  # It writes every input's gradient, whichever were asked for.
     origins: Origins = ()  # Where it expects its outputs to start.
+    narrow: bool = False  # It may reject a call of no unusual size, which the wide kernel takes.
 
 
 class Table(NamedTuple):

@@ -20,6 +20,7 @@ class Measures(NamedTuple):
 
     sizes: Mapping[str, int]
     ints: Mapping[str, int] = {}  # Its int and bool arguments.
+    wide: bool = False  # The usual kernel has rejected it.
 
 
 class Specialty(NamedTuple):
@@ -27,10 +28,11 @@ class Specialty(NamedTuple):
 
     size_class: SizeClass = ()
     constants: Constants = ()
+    wide: bool = False
 
     def covers(self, call: Measures) -> bool:
         same = all(call.ints[name] == value for name, value in self.constants)
-        return same and belongs(call.sizes, self.size_class)
+        return same and self.wide == call.wide and belongs(call.sizes, self.size_class)
 
 
 def belongs(sizes: Mapping[str, int], size_class: SizeClass) -> bool:
@@ -100,4 +102,4 @@ class Specialties:
                 self._first.append(constants)
             else:
                 constants = tuple(c for c in constants if all(c in first for first in self._first))
-        return Specialty(self._classes[constants].of(call.sizes), constants)
+        return Specialty(self._classes[constants].of(call.sizes), constants, call.wide)

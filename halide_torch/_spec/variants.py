@@ -1,5 +1,6 @@
 """The operators of one family: for each value of its GeneratorParams, and each absent input."""
 
+import itertools
 import numbers
 import re
 import zlib
@@ -11,6 +12,12 @@ from .operators import Constant, OperatorSpec
 from .signature import with_constants
 
 _ACCEPTED: dict[type, Any] = {bool: bool, int: numbers.Integral, float: numbers.Real, str: str}
+
+
+def subsets(names: Sequence[str]) -> list[tuple[str, ...]]:
+    return [
+        each for count in range(len(names) + 1) for each in itertools.combinations(names, count)
+    ]
 
 
 def checked_parameters(spec: OperatorSpec, given: Mapping[str, Any]) -> dict[str, Constant]:

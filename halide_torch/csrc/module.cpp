@@ -53,7 +53,7 @@ PYBIND11_MODULE(_C, module) {
   using Run = py::object (Plans::*)(const py::sequence&, const py::sequence&, bool) const;
   py::class_<Plans, std::shared_ptr<Plans>>(module, "Plans", py::module_local())
       .def(py::init<std::string, std::vector<std::pair<int64_t, int64_t>>, py::tuple, py::object,
-                    size_t>())
+                    size_t, bool>())
       .def("remember", &Plans::remember)
       .def("run", static_cast<Run>(&Plans::run))
       .def("shortcut", [](std::shared_ptr<Plans> plans,

@@ -109,10 +109,9 @@ void Plan::run(const void* const* data, const Number* scalars, size_t scalar_cou
   const Call call{*this, data, scalars, scalar_count, results};
   for (size_t i = 0; i < outputs.size(); ++i) {
     const auto& [whole, view, dtype, bytes, origin] = outputs[i];
-    if (!results[i]) {
-      results[i] =
-          empty_tensor(whole.sizes.size(), whole.sizes.data(), whole.strides.data(), dtype, device);
-    }
+    if (results[i]) continue;
+    results[i] =
+        empty_tensor(whole.sizes.size(), whole.sizes.data(), whole.strides.data(), dtype, device);
     if (!results[i]) throw KernelError("a result", KernelError::Cause::kNotAllocated, bytes);
     if (device == kCpu) platform::prefer_huge_pages(call.result(i), bytes);
   }

@@ -74,13 +74,13 @@ void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] std::size
   const std::uintptr_t begin = (address + page - 1) / page * page;
   const std::uintptr_t end = (address + bytes) / page * page;
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#ifdef MADV_POPULATE_WRITE
   // A block this large is a fresh mapping. Its ends miss the huge pages, so fault them in bulk.
   if (bytes < (std::size_t{32} << 20)) return;
   constexpr std::uintptr_t kHuge = 2 << 20;
-  madvise(reinterpret_cast<void*>(begin), -begin % kHuge, MADV_POPULATE_WRITE);
-  madvise(reinterpret_cast<void*>(end - end % kHuge), end % kHuge, MADV_POPULATE_WRITE);
-#endif
+  // MADV_POPULATE_WRITE, which manylinux's headers lack. Linux before 5.14 refuses it harmlessly.
+  constexpr int kPopulateWrite = 23;
+  madvise(reinterpret_cast<void*>(begin), -begin % kHuge, kPopulateWrite);
+  madvise(reinterpret_cast<void*>(end - end % kHuge), end % kHuge, kPopulateWrite);
 #endif
 }
 

@@ -12,10 +12,18 @@ constexpr int kMaxKernelRank = 4;
 // Halide's indices are 32-bit; half their range leaves room for rounding loops up.
 constexpr int64_t kMaxSpan = int64_t{1} << 30;
 constexpr int64_t kElementsPerThread = 32768;
+constexpr int64_t kShares = 256;  // So many steps divide nearly evenly among any threads.
+constexpr int64_t kRowUnit = 64;  // A row is cut between whole vectors and cache lines.
 constexpr uintptr_t kVectorBytes = 16;
 
 using Pointers = std::array<char*, kMaxOperands>;
 using Extents = std::array<int64_t, kMaxKernelRank>;
+
+// Some steps of the kernel's loops, for some of the steps of all the others together.
+struct Block {
+  Extents starts, extents;
+  int64_t outer_begin, outer_end;
+};
 
 // The call's dimensions as loops, innermost first. The kernel runs the first few; the rest, and
 // any that are too long for it, are run here.
@@ -35,37 +43,54 @@ class LoopNest {
   }
 
   void run() const {
-    Extents inner{};
-    int64_t inner_count = 1, outer_count = 1;
+    Block whole{{}, {}, 0, 1};
+    int64_t elements = 1;
     for (int loop = 0; loop < kernel_rank_; ++loop) {
-      inner[loop] = loop < depth_ ? extents_[loop] : 1;
-      inner_count *= inner[loop];
+      whole.extents[loop] = loop < depth_ ? extents_[loop] : 1;
     }
-    for (int loop = kernel_rank_; loop < depth_; ++loop) outer_count *= extents_[loop];
+    for (int loop = 0; loop < depth_; ++loop) elements *= extents_[loop];
+    for (int loop = kernel_rank_; loop < depth_; ++loop) whole.outer_end *= extents_[loop];
+    if (device_ != kCpu || elements <= kElementsPerThread) return run_part(whole);
 
-    const auto run_range = [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index) run_block(pointers_at(index), inner);
-    };
-    // A large block is parallel inside the kernel.
-    if (device_ != kCpu || outer_count == 1 || inner_count > kElementsPerThread) {
-      return run_range(0, outer_count);
-    }
+    // Each thread takes one even share of the outermost loop that is long enough to share evenly.
+    const int64_t rows = whole.extents[1], row = whole.extents[0];
+    const bool by_outer = whole.outer_end >= std::min(kShares, std::max(rows, row / kRowUnit));
+    const int loop = rows >= std::min(kShares, row / kRowUnit);
+    const int64_t unit = by_outer || loop ? 1 : kRowUnit;
+    const int64_t length = by_outer ? whole.outer_end : whole.extents[loop];
+    const int64_t grain = std::max<int64_t>(kElementsPerThread / (elements / length * unit), 1);
     std::exception_ptr error;
     std::mutex mutex;
-    const bool ran = parallel_for(outer_count, kElementsPerThread / inner_count,
-                                  [&](int64_t begin, int64_t end) {
-                                    try {
-                                      run_range(begin, end);
-                                    } catch (...) {
-                                      const std::lock_guard lock(mutex);
-                                      error = std::current_exception();
-                                    }
-                                  });
+    const bool ran = parallel_for((length - 1) / unit + 1, grain, [&](int64_t begin, int64_t end) {
+      Block part = whole;
+      if (by_outer) {
+        part.outer_begin = begin, part.outer_end = end;
+      } else {
+        part.starts[loop] = begin * unit;
+        part.extents[loop] = std::min(end * unit, length) - begin * unit;
+      }
+      try {
+        run_part(part);
+      } catch (...) {
+        const std::lock_guard lock(mutex);
+        error = std::current_exception();
+      }
+    });
     if (error) std::rethrow_exception(error);
     if (!ran) throw KernelError("torch's thread pool failed");
   }
 
  private:
+  void run_part(const Block& part) const {
+    for (int64_t index = part.outer_begin; index < part.outer_end; ++index) {
+      Pointers pointers = pointers_at(index);
+      for (int loop = 0; loop < std::min(kernel_rank_, depth_); ++loop) {
+        advance(pointers, loop, part.starts[loop]);
+      }
+      run_block(pointers, part.extents);
+    }
+  }
+
   int buffer_parameter(int operand) const {
     if (operand < call_.inputs) return 3 * operand;
     return call_.first_scalar_parameter() + call_.scalar_count + operand - call_.inputs;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <random>
 
 namespace py = pybind11;
 
@@ -13,6 +14,7 @@ constexpr int64_t kBriefBytes = 4096;  // Done in less time than passing the GIL
 
 struct Torch {
   py::object capsule_from_tensor, tensor_from_capsule, has_storage, is_grad_enabled;
+  py::object rejection;  // The exception for a call that a kernel was not built for.
   py::tuple plain_types;
   py::object requires_grad, is_nested, is_neg;  // Names.
 };
@@ -26,12 +28,22 @@ py::object checked(PyObject* result) {
 bool is_true(PyObject* result) { return checked(result).ptr() == Py_True; }
 
 OwnedTensor handle_of(py::handle tensor) {
+  if (const auto convert = torch_cpu().torch_tensor_from_pyobject) {
+    TensorHandle handle = nullptr;
+    if (convert(tensor.ptr(), &handle)) throw py::type_error("expected a tensor");
+    return OwnedTensor(handle);
+  }
   const py::object capsule =
       checked(PyObject_CallOneArg(torch->capsule_from_tensor.ptr(), tensor.ptr()));
   return OwnedTensor(static_cast<TensorHandle>(PyCapsule_GetPointer(capsule.ptr(), nullptr)));
 }
 
 py::object tensor_of(const OwnedTensor& handle) {
+  if (const auto convert = torch_cpu().torch_tensor_to_pyobject) {
+    void* tensor = nullptr;
+    if (convert(handle.get(), nullptr, &tensor)) throw std::runtime_error("cannot wrap a result");
+    return checked(static_cast<PyObject*>(tensor));
+  }
   const py::object capsule = checked(PyCapsule_New(handle.get(), nullptr, nullptr));
   return checked(PyObject_CallOneArg(torch->tensor_from_capsule.ptr(), capsule.ptr()));
 }
@@ -80,12 +92,13 @@ py::list list_of(const Items& items) {
 
 }  // namespace
 
-void bind_to_torch(py::handle internals) {
+void bind_to_torch(py::handle internals, py::object rejection) {
   const auto name = [](const char* text) { return checked(PyUnicode_InternFromString(text)); };
   torch = new Torch{internals.attr("capsule_from_tensor"),
                     internals.attr("tensor_from_capsule"),
                     internals.attr("has_storage"),
                     internals.attr("is_grad_enabled"),
+                    std::move(rejection),
                     internals.attr("PLAIN_TYPES"),
                     name("requires_grad"),
                     name("is_nested"),
@@ -121,7 +134,7 @@ struct Scratch {
   std::vector<OwnedTensor> handles, results;
   std::vector<const void*> data;
   std::vector<Number> numbers;
-  Sizes key;
+  Sizes key, key_starts;  // The second has where each tensor's part starts, and the last ends.
 };
 
 }  // namespace
@@ -138,7 +151,7 @@ struct Plans::Call : Scratch {
 
   ~Call() {
     [](auto&... vectors) { (vectors.clear(), ...); }(tensors, scalars, handles, results, data,
-                                                     numbers, key);
+                                                     numbers, key, key_starts);
     spare = std::move(*this);
   }
 
@@ -146,12 +159,13 @@ struct Plans::Call : Scratch {
 };
 
 Plans::Plans(std::string kinds, std::vector<std::pair<int64_t, int64_t>> limits, py::tuple modes,
-             py::object context, size_t most)
+             py::object context, size_t most, bool writes_last)
     : kinds_(std::move(kinds)),
       limits_(std::move(limits)),
       modes_(std::move(modes)),
       context_(std::move(context)),
-      most_(most) {}
+      most_(most),
+      writes_last_(writes_last) {}
 
 Plans::Needs Plans::needs(const Call& call) const {
   for (const py::handle mode : modes_) {
@@ -192,10 +206,12 @@ bool Plans::describe(Call& call) const {
     const void* data = call.data.emplace_back(data_of(call.handles.back()));
     // No address, as an efficient zero tensor has none, is a geometry of its own.
     const int64_t place = data ? reinterpret_cast<uintptr_t>(data) % kVectorBytes != 0 : -1;
+    call.key_starts.push_back(call.key.size());
     call.key.insert(call.key.end(), {rank, dtype, device_type, device, place});
     call.key.insert(call.key.end(), sizes, sizes + rank);
     call.key.insert(call.key.end(), strides, strides + rank);
   }
+  call.key_starts.push_back(call.key.size());
   auto limits = limits_.begin();
   for (const char kind : kinds_) {
     if (kind == 't') continue;
@@ -218,19 +234,37 @@ bool Plans::describe(Call& call) const {
   return true;
 }
 
-const Plans::Entry* Plans::find(const Call& call) const {
+Plans::Entries::const_iterator Plans::find(const Call& call) const {
   const auto holds = [&](const auto& fixed) { return call.numbers[fixed.first] == fixed.second; };
   for (auto [entry, end] = entries_.equal_range(call.key); entry != end; ++entry) {
     const auto& fixed = entry->second.fixed;
-    if (std::all_of(fixed.begin(), fixed.end(), holds)) return &entry->second;
+    if (std::all_of(fixed.begin(), fixed.end(), holds)) return entry;
   }
-  return nullptr;
+  return entries_.end();
+}
+
+// False unless each input lies apart from it, or is the very same elements.
+bool Plans::take_last_as_result(Call& call, const Entry& entry) const {
+  const size_t last = call.data.size() - 1;
+  const auto start = [&](size_t i) { return reinterpret_cast<uintptr_t>(call.data[i]); };
+  const auto end = [&](size_t i) {
+    return start(i) + entry.sizes[i].first * entry.sizes[i].second;
+  };
+  const auto key = [&](size_t i) { return call.key.begin() + call.key_starts[i]; };
+  for (size_t i = 0; i < last; ++i) {
+    if (end(i) <= start(last) || end(last) <= start(i)) continue;
+    if (start(i) != start(last) || !std::equal(key(i), key(i + 1), key(last), key(last + 1))) {
+      return false;
+    }
+  }
+  call.results.push_back(std::move(call.handles.back()));
+  return true;
 }
 
 py::object Plans::run(Call& call, bool packed) const {
-  const Entry* entry = find(call);
-  if (!entry) return py::none();
-  const auto& [plan, native, sizes, fixed] = *entry;
+  const auto entry = find(call);
+  if (entry == entries_.end()) return py::none();
+  const auto& [plan, native, sizes, fixed] = entry->second;
   for (size_t i = 0; i < sizes.size(); ++i) {
     const auto [element_bytes, span] = sizes[i];
     int64_t offset = 0, held = 0;
@@ -238,12 +272,22 @@ py::object Plans::run(Call& call, bool packed) const {
     torch_cpu().aoti_torch_get_storage_size(call.handles[i].get(), &held);
     if (span && (offset + span) * element_bytes > held) return py::none();
   }
+  if (writes_last_ && !take_last_as_result(call, entry->second)) return py::none();
   const py::object kept = plan;  // Another thread may clear the table meanwhile.
-  const bool is_native = native;
-  if (is_native) run_plan(*native, call.data, call.numbers, call.results);
+  py::object returned;
+  try {
+    if (native) {
+      run_plan(*native, call.data, call.numbers, call.results);
+    } else {
+      returned = kept(list_of(call.tensors), list_of(call.scalars));
+    }
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(torch->rejection)) throw;
+    return py::none();  // With other ints, the call may need another plan.
+  }
+  if (writes_last_) return py::reinterpret_borrow<py::object>(call.tensors.back());
   if (packed && call.results.size() == 1) return tensor_of(call.results[0]);
-  const py::list results = is_native ? tensors_of(call.results)
-                                     : py::list(kept(list_of(call.tensors), list_of(call.scalars)));
+  const py::list results = returned ? py::list(returned) : tensors_of(call.results);
   if (!packed) return results;
   return results.size() == 1 ? py::object(results[0]) : py::tuple(results);
 }
@@ -258,13 +302,19 @@ void Plans::remember(const py::sequence& tensors, const py::sequence& scalars, p
                      std::vector<std::pair<int64_t, int64_t>> sizes,
                      const std::vector<size_t>& fixed) {
   Call call(tensors, scalars);
-  if (!describe(call) || find(call)) return;
+  if (!describe(call)) return;
   const auto* native = py::isinstance<PythonPlan>(plan) ? plan.cast<const PythonPlan*>() : nullptr;
   Entry entry{std::move(plan), native, std::move(sizes), {}};
   for (const size_t scalar : fixed) entry.fixed.emplace_back(scalar, call.numbers.at(scalar));
   // Freeing a plan can run Python, so the table is in order before any is freed.
-  decltype(entries_) dropped;
-  if (entries_.size() >= most_) dropped.swap(entries_);
+  decltype(entries_)::node_type dropped;
+  if (const auto rejected = find(call); rejected != entries_.end()) {
+    dropped = entries_.extract(rejected);
+  } else if (entries_.size() >= most_) {
+    // By chance, since dropping the oldest would miss every time when many shapes take turns.
+    static std::minstd_rand chance;
+    dropped = entries_.extract(std::next(entries_.begin(), chance() % entries_.size()));
+  }
   entries_.emplace(std::move(call.key), std::move(entry));
 }
 
@@ -281,7 +331,7 @@ py::object Plans::shortcut(std::shared_ptr<const Plans> plans, py::object record
       const Needs needs = plans->needs(call);
       if (needs == Needs::kDispatcher || !plans->describe(call)) Py_RETURN_NONE;
       if (needs == Needs::kGradient) {
-        if (!plans->find(call)) Py_RETURN_NONE;
+        if (plans->writes_last_ || plans->find(call) == plans->entries_.end()) Py_RETURN_NONE;
         return record(list_of(call.tensors), list_of(call.scalars)).release().ptr();
       }
       return plans->run(call, true).release().ptr();

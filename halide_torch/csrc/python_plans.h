@@ -27,8 +27,9 @@ class Plans {
   // `kinds` has a letter for each argument: t(ensor), f(loat), b(ool) or i(nt).
   // `limits` has each int's range. While any of `modes` returns true, something
   // watches or transforms calls. `context`, unless None, returns what else a plan depends on.
+  // With `writes_last`, the last tensor is no input: it takes the one result, and is returned.
   Plans(std::string kinds, std::vector<std::pair<int64_t, int64_t>> limits, pybind11::tuple modes,
-        pybind11::object context, size_t most);
+        pybind11::object context, size_t most, bool writes_last);
 
   // `plan` is a PythonPlan, or a function of the tensors and scalars. `sizes` has each tensor's
   // element size and span, by which a storage that has shrunk is noticed. The plan holds only for
@@ -57,11 +58,13 @@ class Plans {
     std::vector<std::pair<int64_t, int64_t>> sizes;
     std::vector<std::pair<size_t, Number>> fixed;
   };
+  using Entries = std::multimap<Sizes, Entry>;
   enum class Needs { kNothing, kGradient, kDispatcher };
 
   Needs needs(const Call& call) const;
   bool describe(Call& call) const;
-  const Entry* find(const Call& call) const;
+  Entries::const_iterator find(const Call& call) const;
+  bool take_last_as_result(Call& call, const Entry& entry) const;
   // Packed, the results are a tensor or a tuple, as an op returns them.
   pybind11::object run(Call& call, bool packed) const;
 
@@ -70,11 +73,12 @@ class Plans {
   pybind11::tuple modes_;
   pybind11::object context_;
   size_t most_;
-  std::multimap<Sizes, Entry> entries_;
+  bool writes_last_;
+  Entries entries_;
 };
 
-// `internals` is _runtime/torch_internals.py.
-void bind_to_torch(pybind11::handle internals);
+// `internals` is _runtime/torch_internals.py. A plan that raises `rejection` counts as none.
+void bind_to_torch(pybind11::handle internals, pybind11::object rejection);
 
 int32_t dtype_of(pybind11::handle tensor);
 

@@ -21,9 +21,14 @@ void* require_symbol(const std::string& stem, const char* name) {
 #define LOOK_UP(name, parameters) \
   reinterpret_cast<int32_t(*) parameters>(require_symbol(stem, #name)),
 
+#define LOOK_FOR(name, parameters)         \
+  reinterpret_cast<int32_t(*) parameters>( \
+      platform::find_symbol(platform::loaded_torch_library(stem), #name)),
+
 const TorchCpu& torch_cpu() {
   const char* stem = "torch_cpu";
-  static const TorchCpu functions{HALIDE_TORCH_CPU_FUNCTIONS(LOOK_UP)};
+  static const TorchCpu functions{HALIDE_TORCH_CPU_FUNCTIONS(LOOK_UP)
+                                      HALIDE_TORCH_PYTHON_FUNCTIONS(LOOK_FOR)};
   return functions;
 }
 

@@ -34,9 +34,15 @@ using ParallelBody = void (*)(int64_t begin, int64_t end, void* closure);
 
 #define HALIDE_TORCH_CUDA_FUNCTIONS(F) F(aoti_torch_get_current_cuda_stream, (int32_t, void**))
 
+// From torch 2.14. They are null before that.
+#define HALIDE_TORCH_PYTHON_FUNCTIONS(F)                \
+  F(torch_tensor_from_pyobject, (void*, TensorHandle*)) \
+  F(torch_tensor_to_pyobject, (TensorHandle, void*, void**))
+
 #define HALIDE_TORCH_DECLARE(name, parameters) int32_t(*name) parameters;
 struct TorchCpu {
   HALIDE_TORCH_CPU_FUNCTIONS(HALIDE_TORCH_DECLARE)
+  HALIDE_TORCH_PYTHON_FUNCTIONS(HALIDE_TORCH_DECLARE)
 };
 struct TorchCuda {
   HALIDE_TORCH_CUDA_FUNCTIONS(HALIDE_TORCH_DECLARE)

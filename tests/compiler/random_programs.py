@@ -17,6 +17,7 @@ import halide_torch as ht
 from halide_torch._spec.sizes import widened
 
 from .. import simulator
+from ..guard_pages import guarded
 from .random_steps import SCALAR_STEPS, STEPS, Context, hl, x, y
 
 SHAPES = [(1, 1), (1, 4), (3, 1), (2, 2), (5, 7), (3, 19)]
@@ -74,7 +75,7 @@ def as_torch(steps):
 
 
 def derivatives(function, a, b, k, upstream, directions):
-    leaves = [tensor.clone().requires_grad_() for tensor in (a, b, upstream)]
+    leaves = [guarded(t, len(a) % 2).detach().requires_grad_() for t in (a, b, upstream)]
     value = function(*leaves[:2], k)
     first = torch.autograd.grad(
         value, leaves[:2], leaves[2], create_graph=True, materialize_grads=True
@@ -135,7 +136,7 @@ def check_seed(seed, device="cpu"):
             check(recipe(seed), device, [random.Random(seed).choice(shapes)])
 
 
-def main(first, last):
+def run_seeds(check_seed, recipe, first, last):
     failures, device = 0, "cuda" if torch.cuda.is_available() else "cpu"
     if simulator.is_active():
         simulator.install_torch_kernels()
@@ -150,4 +151,4 @@ def main(first, last):
 
 
 if __name__ == "__main__":
-    sys.exit(bool(main(*map(int, sys.argv[1:]))))
+    sys.exit(bool(run_seeds(check_seed, recipe, *map(int, sys.argv[1:]))))

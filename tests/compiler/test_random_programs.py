@@ -2,6 +2,7 @@
 
 import pytest
 
+from . import random_indices
 from .random_programs import check, check_seed
 
 pytestmark = pytest.mark.compiler
@@ -27,6 +28,11 @@ def test_on_cuda(seed):
 )
 def test_each_way_to_differentiate(name):
     check([(name, 0, 1, 2, False)])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_indices(seed, device):
+    random_indices.check_seed(seed, device)
 
 
 @pytest.mark.cuda

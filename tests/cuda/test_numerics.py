@@ -25,7 +25,7 @@ def test_muladd_rounds_once() -> None:
 
 
 @pytest.mark.compiler
-def test_the_math_library_flushes_subnormals(user_operators: ModuleType) -> None:
+def test_exp_gives_subnormals(user_operators: ModuleType) -> None:
     x = torch.tensor([95.0])
     assert (-x).exp() > 0
-    assert user_operators.library_functions(x.cuda())[0] == 0
+    assert user_operators.library_functions(x.cuda())[0].item() == pytest.approx(5.521e-42, 1e-3, 0)

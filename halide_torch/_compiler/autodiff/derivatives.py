@@ -5,8 +5,9 @@ from ..._spec.sizes import SHORT, SizeClass
 from ..ir.batching import batched
 from ..ir.estimates import Estimates
 from ..ir.expr import size
-from ..ir.normalize import specialized, with_zeros_for
+from ..ir.normalize import specialized, with_zeros_for, without_empty_loops
 from ..ir.program import Builder, Program
+from ..ir.widths import Widths
 from .gradients import gradients
 
 
@@ -16,12 +17,15 @@ def derivative(
     path: DerivativePath,
     backward: bool,
     size_class: SizeClass = (),
+    widths: Widths | None = None,
 ) -> Program:
     """`program` is the forward pass; or, if `backward`, every first gradient."""
     estimates = Estimates.of_class(program, size_class)
     # The long sizes keep their names, by which the scheduler tells dimensions apart.
     constants = {size(symbol): value for symbol, value in estimates.exact.items() if value <= SHORT}
     program = specialized(program, constants)
+    if zeros := {size(symbol): 0 for symbol, _, most in size_class if not most}:
+        program = without_empty_loops(specialized(program, zeros))
     for end, step in enumerate(path, start=1):
         known, further = (spec.derivative(path[:each]).tensors for each in (end - 1, end))
         chosen = [tensor.name for tensor in masked(known, abs(step))]
@@ -38,7 +42,7 @@ def derivative(
             program = Builder(program.stages).finish(program, outputs)
         else:
             upstream = [tensor.name for tensor in further[len(known) :]]
-            program = gradients(program, upstream, chosen, estimates)
+            program = gradients(program, upstream, chosen, estimates, widths or Widths())
     tensors = spec.derivative(path).tensors
     empty = {t.name for t in tensors if any((dim, 0, 0) in size_class for dim in t.dims or ())}
     # A derivative reads a tensor's nearest element where it needs none, and these have none.

@@ -13,6 +13,8 @@ from ..ir.intervals import Ranges
 from ..ir.program import Builder, Input, Program, Stage, Update, Values, at, identity, own, rewrite
 from ..ir.regions import tidied
 from ..ir.simplify import simplify, substitute
+from ..ir.widths import Widths
+from .budget import Budget, without_sparse_stages
 from .cotangents import Activity, Cotangent, pull_back, refusal, times, total
 from .recurrences import Scan, as_scan, by_winner, with_history
 from .solving import Flow
@@ -21,12 +23,17 @@ from .transposition import Transposer
 
 
 def gradients(
-    program: Program, upstream: Sequence[str], wanted: Sequence[str], estimates: Estimates
+    program: Program,
+    upstream: Sequence[str],
+    wanted: Sequence[str],
+    estimates: Estimates,
+    widths: Widths,
 ) -> Program:
     """`upstream` names a new input for each floating output, and `wanted` are inputs."""
-    program = _with_plain_updates(program, wanted)
+    budget = Budget(program, estimates, widths)
+    program = _with_plain_updates(without_sparse_stages(program, budget), wanted)
     floating = [output for output in program.outputs if is_float(output.values[0].type)]
-    sweep, inputs = _Sweep(program, wanted, estimates), dict(program.inputs)
+    sweep, inputs = _Sweep(program, wanted, budget), dict(program.inputs)
     for name, output in zip(upstream, floating, strict=True):
         (value,) = output.values
         inputs[name] = Input(value.type, output.box)
@@ -61,9 +68,9 @@ def _is_opaque(stage: Stage) -> bool:
 
 
 class _Sweep:
-    def __init__(self, program: Program, wanted: Sequence[str], estimates: Estimates) -> None:
+    def __init__(self, program: Program, wanted: Sequence[str], budget: Budget) -> None:
         self.builder = Builder(program.stages)
-        self._program, self._estimates, self._activity = program, estimates, Activity(wanted)
+        self._program, self._budget, self._activity = program, budget, Activity(wanted)
         self._own = {name: self._activity.note(name, s) for name, s in program.stages.items()}
         self._flows: dict[tuple[str, int], list[Flow]] = collections.defaultdict(list)
 
@@ -87,7 +94,7 @@ class _Sweep:
 
     def gradient(self, name: str) -> Stage:
         source, label = self._program.inputs[name], f"{name}'s gradient"
-        transposer = Transposer(self.builder, self._estimates, label)
+        transposer = Transposer(self.builder, self._budget, label)
         gathered = transposer.gathered(self._flows[name, 0], source.box)
         value = gathered.stored().value if gathered else const(0, source.type)
         return Stage(source.box, (value,), label=label)
@@ -99,7 +106,7 @@ class _Sweep:
             raise refusal(f"the extern stage '{stage.extern.function}'")
         if flows and _is_opaque(stage):
             raise refusal(f"the stage '{stage.label}', which uses hl.scatter or hl.gather")
-        transposer = Transposer(self.builder, self._estimates, f"{stage.label}'s gradient")
+        transposer = Transposer(self.builder, self._budget, f"{stage.label}'s gradient")
         gathered = {i: transposer.gathered(each, stage.box) for i, each in flows.items()}
         cotangents = {i: transposer.stored(c, stage.box) for i, c in gathered.items() if c}
         if not cotangents:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 from ..ir.estimates import Estimates
@@ -40,14 +41,19 @@ class Flow:
         )
 
 
-def solved(flow: Flow, estimates: Estimates) -> Flow:
-    """The same flow, in which as many indices as possible are the buffer's own axes."""
+def solved(flow: Flow, estimates: Estimates, left: Container[int] = ()) -> Flow:
+    """The same flow, in which as many indices as possible are the buffer's own axes.
+
+    Those of the `left` axes stay as they are.
+    """
     names = (var(f"u{number}") for number in itertools.count())
     flow = flow.renamed(tuple(next(names) for _ in flow.ranges))
     point = axes(len(flow.index))
     while True:
         # An index with fewer unknowns leaves less choice, so it goes first.
-        pending = [d for d, index in enumerate(flow.index) if index is not point[d]]
+        pending = [
+            d for d, index in enumerate(flow.index) if index is not point[d] and d not in left
+        ]
         pending.sort(key=lambda d: len(flow.index[d].variables & flow.ranges.keys()))
         steps = (_step(flow, d, (next(names), next(names)), estimates) for d in pending)
         if (further := next(filter(None, steps), None)) is None:

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..ir.estimates import Estimates
 from ..ir.expr import BOUNDARIES, FALSE, Expr, apply, conjuncts, const, every, node, var
 from ..ir.intervals import UNBOUNDED, Analysis, Span, first
 from ..ir.program import Box, Builder, Stage, Update, at, axes, counters
 from ..ir.regions import tidied_value, without_idle_clamps
 from ..ir.simplify import constant_of, simplify, substitute
+from .budget import Budget
 from .cotangents import Cotangent, total
 from .solving import Flow, solved
 
@@ -26,14 +26,16 @@ class _Boundary(NamedTuple):
 @dataclass(frozen=True)
 class Transposer:
     builder: Builder
-    estimates: Estimates
+    budget: Budget
     label: str
 
     def gathered(self, flows: Sequence[Flow], box: Box) -> Cotangent | None:
         """The buffer's cotangent, in terms of its axes."""
         groups: dict[_Boundary | None, list[Flow]] = collections.defaultdict(list)
         for flow in flows:
-            boundary, inner = _peeled(_unclamped(flow))
+            boundary, inner = _peeled(flow := _unclamped(flow))
+            if boundary and not self._may_pad(boundary, inner, box):
+                boundary, inner = None, flow
             groups[boundary].append(inner)
         parts = list(self._direct(groups.pop(None, []), box))
         for boundary, inside in groups.items():
@@ -46,6 +48,31 @@ class Transposer:
         cotangent = cotangent.stored()
         ranges = dict(zip(axes(len(box)), box, strict=True))
         return cotangent._replace(value=self.builder.map(cotangent.value, ranges, self.label))
+
+    def _may_pad(self, boundary: _Boundary, flow: Flow, box: Box) -> bool:
+        d = boundary.axis
+        padded = (*box[:d], Analysis(flow.ranges, 1).span(flow.index[d]), *box[d + 1 :])
+        return self.budget.allows(padded, [box, list(flow.ranges.values())])
+
+    def _affordable(self, flow: Flow, box: Box) -> tuple[Flow, Box]:
+        """A gather over the whole box, or else over the part that is read, or else a scatter."""
+        needed, point = [box, list(flow.ranges.values())], axes(len(box))
+        every_axis = range(len(box))
+        for left in ((), *([d] for d in every_axis)):
+            result = _in_order(solved(flow, self.budget.expected, left), box)
+            loops, (value, where, _) = list(result.ranges.values()), result.cotangent
+            inner = (c for c in conjuncts(where) if not _is_range_test(c, result))
+            moving = [i for i, axis in zip(result.index, point, strict=True) if i is not axis]
+            used = frozenset().union(*(e.variables for e in (value, *inner, *moving)))
+            gathered = [d for d in every_axis if result.index[d] is point[d] and point[d] in used]
+            if not loops or self.budget.allows([*loops, *(box[d] for d in gathered)], needed):
+                return result, box
+            part = _reached_box(flow, box)
+            if self.budget.allows([*loops, *(part[d] for d in gathered)], needed):
+                inside = every(part[d].holds(point[d]) for d in every_axis if d in gathered)
+                part = tuple(part[d] if d in gathered else box[d] for d in every_axis)
+                return replace(result, cotangent=result.cotangent.within(inside)), part
+        return _in_order(solved(flow, self.budget.expected, every_axis), box), box
 
     def _folded(self, boundary: _Boundary, flows: list[Flow], box: Box) -> Iterator[Cotangent]:
         """Gathers into a padded buffer, and adds its margins to the points that they stand for."""
@@ -90,9 +117,9 @@ class Transposer:
 
     def _direct(self, flows: list[Flow], box: Box) -> Iterator[Cotangent]:
         point = axes(len(box))
-        sums: dict[tuple[object, Box, Expr], list[Flow]] = collections.defaultdict(list)
+        sums: dict[tuple[object, Box, Box, Expr], list[Flow]] = collections.defaultdict(list)
         for flow in flows:
-            flow = _in_order(solved(flow, self.estimates), box)
+            flow, part = self._affordable(flow, box)
             fixed = tuple(index is axis for index, axis in zip(flow.index, point, strict=True))
             if flow.cotangent.where is FALSE:
                 continue
@@ -101,9 +128,9 @@ class Transposer:
                 continue
             # What holds for a whole sum or for none of it is tested once, outside.
             tests = [c for c in conjuncts(flow.cotangent.where) if _is_range_test(c, flow)]
-            sums[fixed, tuple(flow.ranges.values()), simplify(every(tests))].append(flow)
-        for (_, _, outer), alike in sums.items():
-            yield self._summed(alike, box, outer)
+            sums[fixed, tuple(flow.ranges.values()), part, simplify(every(tests))].append(flow)
+        for (_, _, part, outer), alike in sums.items():
+            yield self._summed(alike, part, outer)
 
     def _summed(self, flows: list[Flow], box: Box, outer: Expr) -> Cotangent:
         by_place = collections.defaultdict(list)
@@ -140,6 +167,11 @@ class Transposer:
         )
         result = at(self.builder.define(stage)[0], [point[d] for d in kept])
         return Cotangent(result, outer, masked or bool(moving) or bool(conjuncts(where)))
+
+
+def _reached_box(flow: Flow, box: Box) -> Box:
+    analysis, plain = Analysis(flow.ranges, 1), Analysis({}, 1)
+    return tuple(map(plain.intersection, map(analysis.span, flow.index), box))
 
 
 def _is_range_test(condition: Expr, flow: Flow) -> bool:

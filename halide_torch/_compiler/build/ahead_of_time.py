@@ -28,8 +28,9 @@ from ..frontend.declaration import Declaration
 from ..frontend.generators import read
 from ..ir.serialization import serialized
 from .cache import Cache, Entry
+from .identity import identified
 from .isolation import Job
-from .kernels import KernelRequest, build_kernel, build_runtime, halide_target
+from .kernels import KernelRequest, build_kernel, build_runtime
 from .linking import Library
 from .progress import run_all
 from .verification import verify
@@ -58,8 +59,12 @@ def _joined(spec: OperatorSpec, path: DerivativePath) -> DerivativePath:
     return (_floating(spec),) if pair and derived and len(path) == 1 else path
 
 
+def members_of(declarations: Sequence[Declaration]) -> list[Declaration]:
+    return identified([member for declaration in declarations for member in declaration.family()])
+
+
 def build_library(
-    declarations: Sequence[Declaration],
+    members: Sequence[Declaration],
     cache: Cache,
     *,
     variants: Sequence[str] | None = None,
@@ -70,7 +75,6 @@ def build_library(
 ) -> Library:
     """Derivatives and CUDA kernels that are refused are left out, with the reason."""
     variants = variants or targets.all_targets(host)
-    members = [member for declaration in declarations for member in declaration.family()]
     passes = [(member, path) for member in members for path in _paths(member.spec)]
     runtime_job = ("Halide's runtime", functools.partial(build_runtime, cache, host))
     (runtime,), unverified = _verified(passes, cache, workers, [runtime_job])
@@ -78,7 +82,7 @@ def build_library(
         raise runtime
     library = Library(Manifest([], {}, {}), [], runtime)
     manifest = library.manifest
-    describe(declarations, manifest, workers, host)
+    describe(members, manifest, workers, host)
 
     requests = [
         KernelRequest(member, kernel, emit=emit, answers={}, host=host)
@@ -174,13 +178,12 @@ def compile_all(
 
 
 def describe(
-    declarations: Sequence[Declaration],
+    members: Sequence[Declaration],
     manifest: Manifest,
     workers: int | None,
     host: str = targets.HOST,
 ) -> None:
     """Adds their specs, and the Programs from which any other kernel can be compiled."""
-    members = [member for declaration in declarations for member in declaration.family()]
     manifest.operators += [member.spec for member in members]
     manifest.self_scheduled += [member.spec.key for member in members if not member.is_free_form]
     manifest.docs |= {m.spec.key: doc for m in members if (doc := m.generator.__base__.__doc__)}
@@ -198,7 +201,7 @@ def _programs(member: Declaration, host: str) -> dict[ProgramId, str]:
     for backward, dtype, variant in itertools.product(
         {False, bool(member.backward)}, dtypes, variants
     ):
-        target = halide_target(variant, host)
+        target = targets.halide_target(variant, host)
         with contextlib.suppress(Refusal):
             program = read(member, backward, dtype, target, 1).program
             if not any(stage.extern for stage in program.stages.values()):

@@ -36,15 +36,17 @@ def is_current(project: Path, output: Path) -> bool:
 def generate(project: Path, output: Path, emit: Sequence[str], workers: int | None) -> None:
     require_halide()
     from ..frontend.discovery import declared_in
-    from .ahead_of_time import build_library, describe
+    from .ahead_of_time import build_library, describe, members_of
     from .linking import HALIDE_INCLUDE, HALIDE_LICENCE, LICENCE_NAME
 
     declarations, on_first_use = declared_in(project), declared_in(project, "ops")
     if any(declaration.sources for declaration in (*declarations, *on_first_use)):
         raise BuildError("operators with C++ sources would tie the extension to one torch")
     kernels = output / "kernels"
-    library = build_library(declarations, Cache(kernels), emit=tuple(emit), workers=workers)
-    describe(on_first_use, library.manifest, workers)
+    library = build_library(
+        members_of(declarations), Cache(kernels), emit=tuple(emit), workers=workers
+    )
+    describe(members_of(on_first_use), library.manifest, workers)
 
     used = {entry.name for entry in (*library.kernels, library.runtime)}
     for file in kernels.iterdir():

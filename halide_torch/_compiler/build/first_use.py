@@ -12,11 +12,20 @@ from typing import Any, TypeAlias
 from ..._spec.operators import Manifest, order_of
 from ..errors import BuildError
 from ..frontend.declaration import Declaration
+from ..frontend.generators import prepare_to_read
 from ..schedule.choices import Question
 from .cache import Cache, Entry, digest, open_cache
 from .extern import ExternCode
+from .identity import identity_of
 from .isolation import Job, TimedOut, run_isolated
-from .kernels import KernelRequest, build_kernel, build_runtime, compiler_version, formula_digest
+from .kernels import (
+    KernelRequest,
+    build_kernel,
+    build_runtime,
+    compiler_version,
+    formula_digest,
+    runtime_name,
+)
 from .linking import SHARED_SUFFIX, Library
 from .schedule_files import TunedSchedule
 
@@ -26,13 +35,23 @@ AUTOSCHEDULER_SECONDS = 60.0
 _QUIET_SECONDS = 3.0
 
 
-def build_shared_library(request: KernelRequest, watched_dtype: str) -> tuple[Path, str]:
-    """Also returns a digest of what generate() now computes for that dtype. Raises BuildError."""
-    cache = open_cache()
+def build_shared_library(request: KernelRequest) -> Path:
+    """Raises BuildError."""
+    cache, declaration = open_cache(), request.declaration
     compiler_version()  # Once, for every child.
-    describe = functools.partial(formula_digest, request.declaration, watched_dtype)
-    kernel, runtime, formula = _run(request, [*_jobs(request, cache), describe], cache)
-    return _linked(request, kernel, runtime, cache), formula
+    prepare_to_read()
+
+    def build() -> Entry:
+        kernel = build_kernel(request, cache)
+        # generate() runs anew for each kernel, and all must be of the formula that names the op.
+        if declaration.identity and identity_of(declaration)[0] != declaration.identity:
+            raise BuildError(
+                "what generate() computes has changed since the operator's first use; define the "
+                "operator again"
+            )
+        return kernel
+
+    return _linked(request, *_with_runtime(request, build, cache), cache)
 
 
 def build_autoscheduled_library(request: KernelRequest, automatic: Path) -> Path | None:
@@ -42,7 +61,7 @@ def build_autoscheduled_library(request: KernelRequest, automatic: Path) -> Path
     try:
         if earlier := cache.find(marker):
             raise BuildError(earlier.facts)
-        kernel, runtime = _run(request, _jobs(request, cache), cache, AUTOSCHEDULER_SECONDS)
+        kernel, runtime = _with_runtime(request, _job(request, cache), cache, AUTOSCHEDULER_SECONDS)
         return _linked(request, kernel, runtime, cache)
     except BuildError as error:
         problem = str(error)
@@ -54,7 +73,7 @@ def build_autoscheduled_library(request: KernelRequest, automatic: Path) -> Path
 
 def build_candidate(request: KernelRequest) -> Candidate:
     cache = open_cache()
-    kernel, runtime = _run(request, _jobs(request, cache), cache)
+    kernel, runtime = _with_runtime(request, _job(request, cache), cache)
     questions = {name: Question(*question) for name, question in kernel.facts["questions"].items()}
     return _linked(request, kernel, runtime, cache), questions
 
@@ -88,11 +107,20 @@ def current_schedules(declaration: Declaration) -> list[TunedSchedule]:
     return current
 
 
-def _jobs(request: KernelRequest, cache: Cache) -> list[Job]:
-    return [
-        functools.partial(build_kernel, request, cache),
-        functools.partial(build_runtime, cache),
-    ]
+def _job(request: KernelRequest, cache: Cache) -> Job:
+    return functools.partial(build_kernel, request, cache)
+
+
+def _with_runtime(
+    request: KernelRequest, job: Job, cache: Cache, time_limit: float | None = None
+) -> tuple[Entry, Entry]:
+    """The job's kernel, and Halide's runtime."""
+    if runtime := cache.find(runtime_name()):  # That saves a process.
+        return _run(request, [job], cache, time_limit)[0], runtime
+    jobs: list[Job] = [job, functools.partial(build_runtime, cache)]
+    kernel, runtime = _run(request, jobs, cache, time_limit)
+    assert runtime
+    return kernel, runtime
 
 
 def _linked(request: KernelRequest, kernel: Entry, runtime: Entry, cache: Cache) -> Path:

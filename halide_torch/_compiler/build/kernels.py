@@ -24,6 +24,7 @@ from ..frontend.generators import read
 from ..frontend.interface import Interface
 from ..frontend.schedules import GivenSchedule
 from ..ir.estimates import Estimates
+from ..ir.expr import node, size
 from ..ir.layouts import rearranged
 from ..ir.normalize import with_constants
 from ..ir.printer import program_text
@@ -36,7 +37,6 @@ from .extern_stages import extern_functions
 from .schedule_files import anything_kept, fingerprint, kept_schedules
 
 _HALIDE_VERSION = metadata.version("halide")
-_FEATURES = "-strict_float-no_runtime-no_bounds_query"  # The first keeps NaN and infinities.
 _SCHEDULE_IGNORED = 'the schedule in generate() is not used; pass schedule="manual" to keep it'
 _READABLE_FILES = {
     "stmt": hl.OutputFileType.conceptual_stmt,
@@ -45,16 +45,13 @@ _READABLE_FILES = {
 }
 
 
-def halide_target(variant: str, host: str) -> Any:
-    return hl.Target(host + targets.FEATURES[variant] + _FEATURES)
-
-
 @dataclass(frozen=True)
 class KernelRequest:
     declaration: Declaration
     kernel: KernelId
     size_class: SizeClass = ()
     constants: Constants = ()
+    wide: bool = False  # Then the schedule is the automatic one; see ir/widths.py.
     layout: Layout = ()
     emit: tuple[str, ...] = ()  # Keys of _READABLE_FILES.
     # To the scheduler's questions. None takes those that were tuned, if any were.
@@ -65,7 +62,7 @@ class KernelRequest:
     typical: Mapping[str, int] = field(default_factory=dict)  # Sizes and ints to choose by.
 
     def target(self) -> Any:
-        return halide_target(self.kernel.target, self.host)
+        return targets.halide_target(self.kernel.target, self.host)
 
     @property
     def backward(self) -> bool:
@@ -93,8 +90,15 @@ class KernelRequest:
         written = with_constants(written, dict(self.constants))
         estimates = Estimates.of_class(written, self.size_class, self.typical)
         machine = pipelines.machine_of(self.target(), dtype)
-        setting = Setting(estimates, machine, self.derived, Choices(self.answers or {}))
-        program = derivative(written, spec, path, self.backward, self.size_class)
+        most = {size(symbol): float(high) for symbol, _, high in self.size_class}
+        for scalar in (s for s in spec.scalars if s.name in spec.shape_ints):
+            if size(scalar.name) in most:
+                most[node("scalar", str(scalar.dtype), detail=scalar.name)] = most[
+                    size(scalar.name)
+                ]
+        choices = Choices(self.answers or {})
+        setting = Setting(estimates, machine, self.derived, choices, most, self.wide)
+        program = derivative(written, spec, path, self.backward, self.size_class, setting.widths())
         names = [tensor.name for tensor in spec.derivative(path).tensors]
         return rearranged(program, names, self.layout), setting
 
@@ -127,9 +131,13 @@ def compiler_version() -> str:
     return digest(_HALIDE_VERSION, *(file.read_bytes() for file in sources))
 
 
+def runtime_name(host: str = targets.HOST) -> str:
+    return f"runtime_{digest(_HALIDE_VERSION, host)}"
+
+
 def build_runtime(cache: Cache, host: str = targets.HOST) -> Entry:
     """Halide's runtime, which serves all of a library's kernels."""
-    name = f"runtime_{digest(_HALIDE_VERSION, host)}"
+    name = runtime_name(host)
 
     def build(folder: Path) -> None:
         archive = {
@@ -141,7 +149,7 @@ def build_runtime(cache: Cache, host: str = targets.HOST) -> Entry:
 
 
 def formula_digest(declaration: Declaration, dtype: str) -> str:
-    """Tells whether generate() still computes what it did."""
+    """Tuned schedules are kept under it."""
     try:
         formula = read(declaration, False, dtype, hl.get_host_target(), 1)
     except Exception:  # It may be written for a GPU alone; the build reports any other failure.
@@ -185,7 +193,8 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
 
     interface, by_hand = Interface(spec, dtype, rank), None
     if declaration.schedules_itself(path) and not request.derived:
-        by_hand = pipelines.by_hand(declaration, backward, formula.program, interface, target)
+        if not request.wide:
+            by_hand = pipelines.by_hand(declaration, backward, formula.program, interface, target)
     elif formula.scheduled:
         messages.append(_SCHEDULE_IGNORED)
     autoscheduler = (
@@ -217,6 +226,7 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
         None if by_hand else sorted((request.answers or {}).items()),
         (spec.inputs, spec.outputs, str(target), strided, backward and not strided),
         (autoscheduler, all_gradients, request.emit, request.layout, request.typical, path),
+        request.wide,
     )
     # Named after the class that defines the algorithm, so that operators can share a kernel.
     generate = getattr(declaration.author(() if strided else path), "generate", None)
@@ -236,6 +246,7 @@ def _build(request: KernelRequest, cache: Cache, all_gradients: bool) -> Entry:
         pipeline = by_hand or schedule()
         stages = extern_functions(pipeline.program, declaration.spec)
         traits = KernelTraits(not strided, False, False, all_gradients, pipeline.origins)
+        traits = traits._replace(narrow=pipeline.widths.is_narrow)
         traits = _compile(pipeline, request, target, folder / name, traits)
         facts = {"traits": traits, "tables": pipeline.tables, "stages": stages}
         return facts | {"warnings": messages, "questions": questions}

@@ -6,15 +6,19 @@ import json
 import os
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..._spec.operators import DerivativePath, KernelId
 from ..._spec.sizes import Constants, SizeClass, resemble
 from ..._version import VERSION
-from ..ir.printer import program_text
-from ..ir.program import Program
+from ..ir.expr import cast, const, is_float, walk
+from ..ir.normalize import indices_of
+from ..ir.printer import expression_text, program_text
+from ..ir.program import Program, Requirement
+from ..ir.serialization import FORMER_INDEX_LIMIT
+from ..ir.simplify import simplify
 from .cache import user_cache_folder
 
 FORMAT_VERSION = 1
@@ -39,7 +43,19 @@ class TunedSchedule:
 
 def fingerprint(program: Program) -> str:
     """Unlike the cache's keys, it leaves out our version."""
+    program = dataclasses.replace(program, requirements=(*program.requirements, *_limits(program)))
     return hashlib.sha256(program_text(program).encode()).hexdigest()[:20]
+
+
+def _limits(program: Program) -> Iterator[Requirement]:
+    """Format 1 digests a line for each scalar in an index, though no kernel has these limits."""
+    indices = indices_of(program.every_stage())
+    for e in walk(indices, lambda e: () if e.op == "load" or is_float(e.type) else e.args):
+        rounded = e.op == "cast" and is_float(e.args[0].type) and not (e.data or e.variables)
+        if rounded or (e.op == "scalar" and e.type[-2:] in ("32", "64") and not is_float(e.type)):
+            wide, limit = cast("float64", e), const(2**30, "float64")
+            message = f"'{expression_text(e) if rounded else e.detail}' {FORMER_INDEX_LIMIT}"
+            yield Requirement(simplify((wide > -limit) & (wide < limit)), (message,))
 
 
 def kept_file(formula: str) -> Path:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..._spec.operators import KernelId, Manifest
+from ..._spec.operators import KernelId, Manifest, order_of
 from ..._spec.sizes import SHORT, Specialty, widened
 from ..errors import BuildError
 from ..frontend.declaration import Declaration
@@ -34,12 +34,24 @@ def tuned_requests(declaration: Declaration, variants: Sequence[str]) -> Iterato
                 )
 
 
+def wide_requests(members: Sequence[Declaration], manifest: Manifest) -> Iterator[KernelRequest]:
+    """For the calls that a narrow kernel rejects. They are rare, so one CPU variant serves all."""
+    by_key = {member.spec.key: member for member in members if not member.sources}
+    for kernel, (_, traits) in manifest.kernels.items():
+        common = order_of(kernel.path) < 2 and kernel.target in ("baseline", "cuda")
+        if traits.narrow and common and kernel.operator in by_key:
+            yield KernelRequest(by_key[kernel.operator], kernel, wide=True, answers={})
+
+
 def build_special(requests: Sequence[KernelRequest], cache: Cache) -> Special:
     libraries: Special = {}
     for request, outcome in zip(requests, compile_all(requests, cache), strict=True):
         if not isinstance(outcome, Entry):
             raise BuildError(f"cannot build {request.describe()}: {outcome}")
-        key = request.kernel.operator, Specialty(request.size_class, request.constants)
+        key = (
+            request.kernel.operator,
+            Specialty(request.size_class, request.constants, request.wide),
+        )
         empty = Library(Manifest([], {}, {}), [], build_runtime(cache))
         libraries.setdefault(key, empty).add(request.kernel, outcome)
     return libraries

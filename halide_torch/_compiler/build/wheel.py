@@ -18,12 +18,12 @@ from ..codegen import targets
 from ..errors import BuildError, Refusal
 from ..frontend.declaration import Declaration
 from ..frontend.discovery import declarations_in
-from .ahead_of_time import build_library
+from .ahead_of_time import build_library, members_of
 from .archive import write_wheel
 from .cache import Cache, open_cache
 from .extern import ExternCode
 from .linking import SHARED_SUFFIX, Library, template
-from .special import build_special, link_special, tuned_requests
+from .special import build_special, link_special, tuned_requests, wide_requests
 
 # The package's name is also its namespace in torch.ops.
 _TAKEN_NAMES = {
@@ -53,14 +53,15 @@ def build_wheel(
         raise BuildError(f"the version must look like 1.2.0, got {version!r}") from None
     declarations = _load(source)
     specs = [declaration.spec for declaration in declarations]
-    members = [member for declaration in declarations for member in declaration.family()]
+    members = members_of(declarations)
     for spec in specs:
         if not {*spec.dtypes} & {*dtypes}:
             raise BuildError(f"{spec.name} takes {list(spec.dtypes)}, and none of {list(dtypes)}")
     cache, variants = open_cache(), [t for t in targets.all_targets() if cuda or t != "cuda"]
     try:
-        library = build_library(declarations, cache, variants=variants, dtypes=dtypes)
-        tuned = build_special([r for m in members for r in tuned_requests(m, variants)], cache)
+        library = build_library(members, cache, variants=variants, dtypes=dtypes)
+        tuned = [request for member in members for request in tuned_requests(member, variants)]
+        special = build_special([*tuned, *wide_requests(members, library.manifest)], cache)
     finally:
         cache.tidy()
 
@@ -68,7 +69,7 @@ def build_wheel(
         package = Path(temporary, name)
         package.mkdir()
         from_torch = _link(library, members, package, cache)
-        link_special(tuned, package)
+        link_special(special, package)
         (package / "py.typed").touch()
         (package / "__init__.py").write_text(
             template("package.py.in").substitute(

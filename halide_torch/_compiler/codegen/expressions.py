@@ -1,8 +1,7 @@
 """Turns our expressions into Halide's, with arithmetic that no tensor's contents can upset."""
 
-import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import halide as hl
@@ -11,10 +10,11 @@ from ..errors import BuildError
 from ..frontend.dtypes import halide_type
 from ..frontend.idioms import FLOAT32_FUNCTIONS, FLOAT_FUNCTIONS
 from ..frontend.math import abs as magnitude
-from ..frontend.math import as_expr
-from ..ir.expr import BOUNDARIES, Expr, bits, is_float, limits, walk
+from ..frontend.math import as_expr, exp, log
+from ..ir.expr import BOUNDARIES, INDEX, Expr, bits, is_float, limits, walk
+from ..ir.magnitudes import is_exact
 from ..ir.regions import is_tame
-from . import vector_math
+from . import float_math, vector_math
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "mod", "lt", "le", "eq")},
@@ -28,13 +28,16 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "shift_right": operator.rshift,
     "mux": lambda index, *choices: hl.mux(index, list(choices)),
     "promise": hl.unsafe_promise_clamped,
-    "hidden": lambda condition: condition | never(),
+    "hidden": lambda value: value | hl.cast(value.type(), never()),
     "guard": lambda condition: condition,
+    **dict.fromkeys(("total", "rounded"), lambda value: value),
     "scatter_gather": lambda *values: hl.gather(list(values)),
     "require": lambda value, condition, *parts: hl.require(condition, value, *map(as_expr, parts)),
     "print": lambda value, condition, *parts: hl.print_when(condition, value, *parts),
 }
 _WRAPPING = ("add", "sub", "mul")
+_ON_32_BITS = ("reinterpret", "popcount", "count_leading_zeros", "count_trailing_zeros")
+_EXTREMES = {"max": float_math.maximum, "min": float_math.minimum}
 
 
 def constant(value: float, type_: str) -> Any:
@@ -80,12 +83,6 @@ def _saturated(value: Any, source: str, target: str) -> Any:
     )
 
 
-def _power(base: Any, exponent: Any, type_: str) -> Any:
-    """Halide's float32 pow gives 0 for a base of 0, whatever the exponent."""
-    pole = (base == constant(0, type_)) & (exponent < constant(0, type_))
-    return hl.select(pole, constant(math.inf, type_), hl.pow(base, exponent))
-
-
 def _boundary(op: str, index: Any, low: Any, high: Any, marked: bool) -> Any:
     if op != "clamp":
         last = high - low
@@ -104,18 +101,33 @@ def _boundary(op: str, index: Any, low: Any, high: Any, marked: bool) -> Any:
 
 
 class Translator:
-    """`outside` translates whatever is not arithmetic: variables, reads and folds."""
+    """`outside` translates whatever is not arithmetic: variables, reads and folds.
+
+    The `wide` nodes are computed in 64 bits, though their type has 32.
+    """
 
     def __init__(
         self,
         known: Mapping[Expr, Any],
         outside: Callable[["Translator", Expr], Any],
-        zero: Any,
-        on_gpu: bool,
+        wide: Container[Expr] = (),
+        zero: Any = None,
+        on_gpu: bool = False,
     ) -> None:
-        self._done, self._outside, self._zero, self._on_gpu = dict(known), outside, zero, on_gpu
+        self._done, self._outside, self._wide = dict(known), outside, wide
+        self._zero, self._on_gpu = zero, on_gpu
 
     def __call__(self, root: Expr) -> Any:
+        """In its own type."""
+        value = self.value(root)
+        return hl.cast(halide_type(root.type), value) if root in self._wide else value
+
+    def index(self, root: Expr) -> Any:
+        """One that is too large stays too large for any buffer, so that Halide reports it."""
+        value = self.value(root)
+        return hl.i32(hl.clamp(value, 2 - 2**31, 2**31 - 2)) if root in self._wide else value
+
+    def value(self, root: Expr) -> Any:
         for e in walk([root], self._operands):
             if e not in self._done:
                 self._done[e] = self._translate(e)
@@ -134,29 +146,28 @@ class Translator:
         if e.op in ("var", "size", "scalar", "stride", "load", "self", "state", "fold"):
             return self._outside(self, e)
         if e.op in ("const", "text"):
-            return e.detail if e.op == "text" else constant(e.detail, e.type)
-        args = [self._done[arg] for arg in (self._operands(e) if e.op in BOUNDARIES else e.args)]
+            type_ = "int64" if e in self._wide else e.type
+            return e.detail if e.op == "text" else constant(e.detail, type_)
+        operands = self._operands(e) if e.op in BOUNDARIES else e.args
+        args = [self._done[arg] for arg in operands]
         if e.op == "result":
             return args[0][e.detail]
+        if e.op in _ON_32_BITS:
+            args = list(map(self, operands))
         if is_float(e.type):
             return self._float(e, *args)
         if e.op == "le" and is_float(e.args[0].type):  # Halide's own is true of NaN on x86.
             return (args[0] < args[1]) | (args[0] == args[1])
         if e.op == "cast" and is_float(e.args[0].type) and e.type != "bool":
             return _saturated(args[0], e.args[0].type, e.type)
-        wild = e.type in ("int32", "int64") and not all(map(is_tame, e.args))
-        if (wild and e.op in _WRAPPING) or (e.op == "cast" and e.type.startswith("uint")):
-            # Halide would convert a float straight to the unsigned type, and lose its sign.
-            args = [_opaque(a) if _is_rounded(x) else a for x, a in zip(e.args, args, strict=True)]
-        if wild:
-            if e.op in (*BOUNDARIES, "mod"):
-                args[0] = _opaque(args[0])
-            elif e.op in _WRAPPING:  # Signed overflow would be undefined.
-                unsigned = (hl.reinterpret(hl.UInt(bits(e.type)), arg) for arg in args)
-                return hl.reinterpret(halide_type(e.type), _OPERATORS[e.op](*unsigned))
-        if e.op in BOUNDARIES:
-            return _boundary(e.op, *args, marked=e.args[0].op == "likely")  # type: ignore[misc]
-        return _plain(e, *args)
+        if e.op in _ON_32_BITS or not any(each in self._wide for each in (e, *operands)):
+            return _integer(e, e.type, args)
+        if e.op != "cast":
+            types = {each.type for each in (e, *operands) if each in self._wide}
+            pairs = zip(operands, args, strict=True)
+            args = [hl.i64(arg) if operand.type in types else arg for operand, arg in pairs]
+        value = _integer(e, "int64" if bits(e.type) == 32 else e.type, args)
+        return value if e in self._wide else hl.cast(halide_type(e.type), value)
 
     def _float(self, e: Expr, *args: Any) -> Any:
         zero = constant(0, e.type)
@@ -172,18 +183,69 @@ class Translator:
             return args[0]
         if e.op in vector_math.FUNCTIONS and e.type == "float32" and not self._on_gpu:
             return vector_math.FUNCTIONS[e.op](*args)
-        if e.op == "pow":
-            return _power(*args, e.type)  # type: ignore[call-arg]
-        return magnitude(args[0]) if e.op == "abs" and bits(e.type) > 16 else _plain(e, *args)
+        if e.op in _EXTREMES:
+            # A constant goes second, where it needs no test for NaN.
+            (_, a), (last, b) = sorted(zip(e.args, args, strict=True), key=_is_number)
+            return _EXTREMES[e.op](a, b, float_math.is_a_number(last))
+        if e.op == "clamp":
+            low, high = map(float_math.is_a_number, e.args[1:])
+            return float_math.maximum(float_math.minimum(args[0], args[2], high), args[1], low)
+        if e.op in ("exp", "log", "pow", "mod"):
+            args = tuple(hl.f32(arg) if bits(e.type) == 16 else arg for arg in args)
+            known = e.args[-1].detail if e.args[-1].op == "const" else None
+            return hl.cast(zero.type(), _LIKE_TORCH[e.op](*args, known))
+        if e.op == "abs" and bits(e.type) > 16:
+            return magnitude(args[0])
+        return _plain(e.op, e.type, *args)
 
 
-def _plain(e: Expr, *args: Any) -> Any:
-    type_ = halide_type(e.type)
-    if e.op in ("cast", "reinterpret", "saturating_cast"):
-        return getattr(hl, e.op)(type_, *args)
-    function = (_OPERATORS | FLOAT_FUNCTIONS | FLOAT32_FUNCTIONS).get(e.op) or getattr(
-        hl, e.op, None
-    )
+_LIKE_TORCH: dict[str, Callable[..., Any]] = {
+    "exp": lambda x, _: exp(x),
+    "log": lambda x, _: log(x),
+    "pow": float_math.power,
+    "mod": float_math.remainder,
+}
+
+
+def _is_number(operand: tuple[Expr, Any]) -> bool:
+    return float_math.is_a_number(operand[0])
+
+
+def _integer(e: Expr, type_: str, args: list[Any]) -> Any:
+    """`e`, computed in that type."""
+    wild = e.type in (INDEX, "int64") and not all(map(is_tame, e.args))
+    if (wild and e.op in _WRAPPING) or (e.op == "cast" and e.type.startswith("uint")):
+        # Halide would convert a float straight to the unsigned type, and lose its sign.
+        args = [_opaque(a) if _is_rounded(x) else a for x, a in zip(e.args, args, strict=True)]
+    if wild and e.op in _WRAPPING:  # Signed overflow would be undefined.
+        unsigned = (hl.reinterpret(hl.UInt(bits(type_)), arg) for arg in args)
+        return hl.reinterpret(halide_type(type_), _OPERATORS[e.op](*unsigned))
+    if wild and e.op in (*BOUNDARIES, "mod"):
+        args[0] = _opaque(args[0])
+    if e.op == "mod" and not wild and is_exact(e) and e.variables and e.args[1].op != "const":
+        return _remainder(*args)
+    if e.op == "cast" and e.type == INDEX and _may_not_fit(e.args[0]):
+        return _opaque(hl.i32(args[0])) if type_ == INDEX else hl.i64(_opaque(hl.i32(args[0])))
+    if e.op in BOUNDARIES:
+        return _boundary(e.op, *args, marked=e.args[0].op == "likely")  # type: ignore[misc]
+    return _plain(e.op, type_, *args)
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    """Halide's simplifier knows that it cannot pass a positive `a`. This tells its bounds too."""
+    return hl.min(a % b, hl.max(a, hl.clamp(0 - a, 0, 1) * hl.max(b, 0 - b)))
+
+
+def _may_not_fit(e: Expr) -> bool:
+    """Halide takes it that a cast to int32 keeps the value, and finds no fault with [0, -1]."""
+    shrinks = e.op in (*BOUNDARIES, "mod", "min", "div", "shift_right", "bitwise_and", "cast")
+    return e.type in ("uint32", "uint64") and not (shrinks or is_exact(e))
+
+
+def _plain(op: str, type_: str, *args: Any) -> Any:
+    if op in ("cast", "reinterpret", "saturating_cast", "undef"):
+        return getattr(hl, op)(halide_type(type_), *args)
+    function = (_OPERATORS | FLOAT_FUNCTIONS | FLOAT32_FUNCTIONS).get(op) or getattr(hl, op, None)
     if function is None:
-        raise BuildError(f"Halide's {e.op} needs a schedule of the generator's own")
-    return hl.cast(type_, function(*args))
+        raise BuildError(f"Halide's {op} needs a schedule of the generator's own")
+    return hl.cast(halide_type(type_), function(*args))

@@ -11,12 +11,12 @@ import halide as hl
 from ..frontend.dtypes import halide_type
 from ..frontend.hooks import loaded_together
 from ..frontend.interface import Interface
-from ..frontend.math import as_expr
 from ..ir.expr import Expr, apply, conjuncts, every, is_float, select, walk
 from ..ir.folds import Fold
 from ..ir.intervals import Span
 from ..ir.program import Extern, Program, Stage, own
 from ..ir.simplify import constant_of
+from ..ir.widths import Widths
 from ..schedule.costs import work
 from ..schedule.plan import Placement, stages_of
 from .expressions import Translator
@@ -42,10 +42,12 @@ class Funcs:
         program: Program,
         interface: Interface,
         inputs: Mapping[str, Callable[[tuple[Any, ...]], Any]],
+        widths: Widths,
         on_gpu: bool,
     ) -> None:
         self.program, self._interface, self._inputs = program, interface, inputs
         self.stages: dict[str, Defined] = {}
+        self._widths, self._wide = widths, set[Expr]()
         self._numbers, self._placement, self._on_gpu = itertools.count(), _PLAIN, on_gpu
         self._zero = self._unknown_zero() if on_gpu and _finds_ties(program) else None
 
@@ -55,18 +57,18 @@ class Funcs:
         """`stores` convert the outputs to their tensors' types."""
         for name, stage in stages_of(self.program).items():
             self._placement = placements.get(name, _PLAIN)
+            stage, wide = self._widths.of_stage(stage)
+            # Variables mean something else in each stage, but a schedule asks for boxes later.
+            self._wide = wide | {e for e in self._wide if not e.variables}
             self.stages[name] = self._define(stage, stores.get(name, lambda value: value))
 
     def translator(self, known: Mapping[Expr, Any], updated: Any = None) -> Translator:
         def outside(translate: Translator, e: Expr) -> Any:
-            if e.op in ("size", "scalar"):
-                named = self._interface.extents if e.op == "size" else self._interface.scalars
-                return as_expr(named[e.detail])
-            if e.op == "stride":
-                return self._interface.buffers[e.detail[0]].dim(e.detail[1]).stride()
+            if e.op in ("size", "scalar", "stride"):
+                return self._interface.value_of(e)
             if e.op == "fold":
                 return self._fold(e, translate)
-            index = tuple(map(translate, e.args))
+            index = tuple(map(translate.index, e.args))
             if e.op == "self":
                 return _components(updated, index)[e.detail]
             name, component = e.detail
@@ -74,7 +76,7 @@ class Funcs:
                 return self._inputs[name](index)
             return _components(self.stages[name].func, index)[component]
 
-        return Translator(known, outside, self._zero, self._on_gpu)
+        return Translator(known, outside, self._wide, self._zero, self._on_gpu)
 
     def _fresh(self, label: str, rank: int) -> Defined:
         """A user's name could collide with one of Halide's own, such as max."""
@@ -157,7 +159,7 @@ class Funcs:
         combines: bool,
         of_stage: bool = False,
     ) -> None:
-        plain = self.translator({})
+        plain = self.translator({}).index
         defined.extents = [plain(span.extent) for span in loops.values()]
         lows = (plain(span.low) for span in loops.values())
         domain = hl.RDom(list(map(hl.Range, lows, defined.extents)), f"r{next(self._numbers)}")
@@ -170,7 +172,7 @@ class Funcs:
             domain.where(translate(condition))
         if loops.keys().isdisjoint(_mentions((*place, *values))):
             values = (_mentioning(next(iter(loops)), values[0]), *values[1:])
-        index, written = tuple(map(translate, place)), list(map(translate, values))
+        index, written = tuple(map(translate.index, place)), list(map(translate, values))
         held = _components(defined.func, index)
         if late:
             holds = translate(every(late))

@@ -15,13 +15,19 @@ from ..frontend import dtypes, hooks
 from ..frontend.declaration import Declaration
 from ..frontend.generators import run
 from ..frontend.interface import Interface
+from ..ir.estimates import Estimates
 from ..ir.expr import bits, is_float
+from ..ir.magnitudes import UNKNOWN, Magnitudes
 from ..ir.program import Input, Program
+from ..ir.widths import Widths
 from ..schedule.automatic import automatic_schedule, inline_schedule
 from ..schedule.plan import Machine, Schedule, Setting, output_name
+from ..schedule.running_sums import with_running_sums_widened
 from .cpu import apply_cpu_schedule
+from .expressions import Translator
 from .funcs import GUARD_PREFIX, Funcs
 from .gpu import apply_gpu_schedule
+from .own_funcs import OwnFuncs
 from .pointwise import schedule_pointwise
 
 _ESTIMATED_EXTENT = 256
@@ -36,6 +42,7 @@ class Pipeline:
     interface: Interface
     outputs: list[Any]
     parameters: list[Any]  # Those before the scalars.
+    widths: Widths
     given: bool = False  # Whether someone else made its schedule.
     atomic: bool = False
     repeatable: bool = True  # In spite of atomics, if it has any.
@@ -46,8 +53,12 @@ class Pipeline:
 
     def halide(self) -> Any:
         pipeline = hl.Pipeline(self.outputs)
-        translate = Funcs(self.program, self.interface, {}, on_gpu=False).translator({})
-        for requirement in self.program.requirements:
+        requirements = (*self.widths.requirements(), *self.program.requirements)
+        wide = Widths(wide=True).wide_nodes(
+            (r.condition for r in requirements), Magnitudes(lambda _: UNKNOWN)
+        )
+        translate = Translator({}, lambda _, leaf: self.interface.value_of(leaf), wide).value
+        for requirement in requirements:
             parts = (p if isinstance(p, str) else translate(p) for p in requirement.message)
             pipeline.add_requirement(translate(requirement.condition), *parts)
         return pipeline
@@ -69,7 +80,7 @@ def machine_of(target: Any, dtype: str) -> Machine:
 
 def automatic(program: Program, interface: Interface, setting: Setting, target: Any) -> Pipeline:
     machine, schedule = setting.machine, automatic_schedule(program, setting)
-    pipeline, funcs = _defined(schedule, interface, target)
+    pipeline, funcs = _defined(schedule, interface, target, setting.widths())
     packed = [interface.buffers[name] for name, source in program.inputs.items() if source.packed]
     for buffer in (*packed, *(output.output_buffer() for output in pipeline.outputs)):
         if buffer.dimensions() > 1:  # Results are fresh, and so always packed.
@@ -89,7 +100,7 @@ def automatic(program: Program, interface: Interface, setting: Setting, target: 
 
 def plain(program: Program, interface: Interface, target: Any) -> Pipeline:
     """Every stage in turn, point by point."""
-    pipeline, funcs = _defined(Schedule(program, {}), interface, target)
+    pipeline, funcs = _defined(Schedule(program, {}), interface, target, Widths(wide=True))
     for name, stage in program.stages.items():
         if all(span.bounded for span in stage.box):
             funcs.stages[name].func.compute_root()
@@ -99,7 +110,8 @@ def plain(program: Program, interface: Interface, target: Any) -> Pipeline:
 def autoscheduled(
     program: Program, interface: Interface, name: str, sizes: Mapping[str, int], target: Any
 ) -> Pipeline:
-    pipeline, _ = _defined(Schedule(program, {}), interface, target)
+    program = with_running_sums_widened(program, Estimates({}))
+    pipeline, _ = _defined(Schedule(program, {}), interface, target, Widths())
     sizes = {symbol: sizes.get(symbol, _ESTIMATED_EXTENT) for symbol in interface.extents}
     spec, items = interface.spec, (*interface.buffers.values(), *pipeline.outputs)
     for item, argument in zip(items, (*spec.tensors, *spec.outputs), strict=True):
@@ -124,7 +136,7 @@ def strided(program: Program, interface: Interface, setting: Setting, target: An
         readers[tensor.name] = value.__getitem__
         parameters += [buffer, is_number, number]
     schedule = inline_schedule(program, setting)
-    pipeline, _ = _defined(schedule, interface, target, readers)
+    pipeline, _ = _defined(schedule, interface, target, setting.widths(), readers)
     aligned = hl.Param(hl.Bool(), "all_aligned")
     output = schedule_pointwise(pipeline.outputs, schedule.program, interface, aligned, target)
     return replace(pipeline, outputs=[output], parameters=[*parameters, aligned])
@@ -139,22 +151,27 @@ def by_hand(
     if declaration.schedule != "manual" and done.instance.schedule() is NotImplemented:
         return None
     outputs = [done.outputs[output.name] for output in interface.spec.outputs]
-    origins = () if backward else declaration.origins
+    origins, widths = () if backward else declaration.origins, Widths()
+    outputs = OwnFuncs(outputs, done, origins, widths, target.has_gpu_feature()).mended()
     _constrain(outputs, interface, origins)
-    pipeline = Pipeline(program, interface, outputs, list(interface.buffers.values()))
+    pipeline = Pipeline(program, interface, outputs, list(interface.buffers.values()), widths)
     return replace(pipeline, given=True, origins=origins, owner=done.instance)
 
 
 def _defined(
-    schedule: Schedule, interface: Interface, target: Any, readers: _Readers | None = None
+    schedule: Schedule,
+    interface: Interface,
+    target: Any,
+    widths: Widths,
+    readers: _Readers | None = None,
 ) -> tuple[Pipeline, Funcs]:
     program, whole, on_gpu = schedule.program, readers is None, target.has_gpu_feature()
     readers = readers or {name: _reader(interface, name) for name in interface.buffers}
-    pipeline = Pipeline(program, interface, [], list(interface.buffers.values()), owner=[])
+    pipeline = Pipeline(program, interface, [], list(interface.buffers.values()), widths, owner=[])
     for name, source in program.inputs.items():
         if source.contents is not None:
             readers[name] = _table_reader(name, source, pipeline, on_gpu)
-    funcs = Funcs(program, interface, readers, on_gpu)
+    funcs = Funcs(program, interface, readers, widths, on_gpu)
     stores = {
         output_name(i): functools.partial(
             dtypes.store, dtype=o.dtype or interface.dtype, target=target

@@ -19,9 +19,8 @@ from .loops import GUARD, fuse
 # itself, since each launch costs microseconds.
 CPU_RANK, GPU_RANK = 2, 4
 
-_ELEMENTS_PER_TASK = 32768
 _LONG_ROW = 256
-_STRIP = (16, 256)
+_STRIP_BYTES = 128
 _THREADS_PER_BLOCK, _WARP = 256, 32
 _ELEMENTS_PER_THREAD = 8
 _MANY_ROWS = 64
@@ -52,7 +51,8 @@ def schedule_pointwise(
         expressions = (e for stage in program.every_stage() for e in stage.expressions())
         short = sum(map(work, walk(expressions))) < _SHORT_BODY
         seldom_run = target.arch == hl.TargetArch.X86 and not target.has_feature(_AVX2)
-        _schedule_cpu(output, inputs, target.natural_vector_size(computed), short, seldom_run)
+        lanes = target.natural_vector_size(computed)
+        _schedule_cpu(output, inputs, lanes, short, seldom_run)
     return output
 
 
@@ -63,27 +63,24 @@ def _all(conditions: Sequence[Any]) -> Any:
 def _schedule_cpu(
     output: Any, inputs: Sequence[Any], lanes: int, short: bool, seldom_run: bool
 ) -> None:
-    """Each special case is another copy of the body to compile."""
+    """Each special case is another copy of the body to compile. The launcher has the threads."""
     x, y = output.args()
-    x_task, y_task, task = hl.vars("x_task y_task task")
     results = output.output_buffers()
-    width, height = results[0].dim(0).extent(), results[0].dim(1).extent()
+    width = results[0].dim(0).extent()
     dense = _all([result.dim(0).stride() == 1 for result in results])
 
     # An input that runs down the columns is read in narrow strips, whose lines stay in the cache.
     if len(inputs) > 1:
         crosswise = [(b.dim(1).stride() == 1) & (b.dim(0).stride() > 1) for b in inputs]
-        large = width > _ELEMENTS_PER_TASK // height
-        strips = output.specialize(dense & large & functools.reduce(operator.or_, crosswise))
-        strips.tile(x, y, x_task, y_task, x, y, *_STRIP, GUARD).vectorize(x, lanes, GUARD)
-        strips.fuse(x_task, y_task, task).parallel(task)
+        strip, length = (
+            hl.Var("strip"),
+            max(_STRIP_BYTES // max(inputs[0].type().bytes(), 4), lanes),
+        )
+        strips = output.specialize(
+            dense & (width > length) & functools.reduce(operator.or_, crosswise)
+        )
+        strips.split(x, strip, x, length, GUARD).reorder(x, y, strip).vectorize(x, lanes, GUARD)
 
-    # A task is a piece of one long row, or many short rows. A small tensor is a single task,
-    # which the launcher runs without waking a thread.
-    rows = hl.clamp(_ELEMENTS_PER_TASK // width, 1, height)
-    piece = hl.min((width + lanes - 1) // lanes, _ELEMENTS_PER_TASK // lanes) * lanes
-    output.split(x, x_task, x, piece, GUARD).split(y, y_task, y, rows, GUARD)
-    output.reorder(x, y, x_task, y_task).fuse(x_task, y_task, task).parallel(task)
     output.specialize((width < 16) & (width % lanes != 0))  # Scalars beat a masked vector.
 
     def with_strides(pattern: Sequence[int]) -> Any:

@@ -1,6 +1,5 @@
 """Checks what `@ht.operator` was given, and turns it into a spec."""
 
-import itertools
 import keyword
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,7 +21,7 @@ from ..._spec.operators import (
     order_of,
 )
 from ..._spec.signature import Signature
-from ..._spec.variants import checked_parameters, variant_spec
+from ..._spec.variants import checked_parameters, subsets, variant_spec
 from ..build.schedule_files import TunedSchedule, read_schedules
 from . import hooks
 from .dtypes import TYPES
@@ -63,6 +62,7 @@ class Declaration:
     variants: tuple[Mapping[str, Constant], ...] = ()  # The GeneratorParams that a wheel holds.
     programs: Mapping[ProgramId, str] = field(default_factory=dict)  # In place of the generators.
     origins: Origins = ()
+    identity: str = ""  # See build/identity.py.
 
     @staticmethod
     def of_package(spec: OperatorSpec, programs: Mapping[ProgramId, str]) -> "Declaration":
@@ -85,10 +85,13 @@ class Declaration:
         assert self.template
         return replace(self, spec=variant_spec(self.template, parameters, absent))
 
+    def with_identity(self, identity: str, hidden: Iterable[str]) -> "Declaration":
+        return replace(self, identity=identity, spec=self.spec.public.with_hidden(hidden))
+
     def family(self) -> list["Declaration"]:
         """With each of its listed GeneratorParams, and each set of optional inputs."""
         optional = [tensor.name for tensor in self.spec.tensors if tensor.optional]
-        sets = [s for n in range(len(optional) + 1) for s in itertools.combinations(optional, n)]
+        sets = subsets(optional)
         members = (self.variant(values, s) for values in ({}, *self.variants) for s in sets)
         return list({member.spec.key: member for member in members}.values())
 

@@ -23,9 +23,12 @@ class ExpressionReader:
     """`call` resolves a read of a Func or a buffer, and `variable` any name that no let binds."""
 
     def __init__(
-        self, call: Callable[[Table, tuple[Expr, ...]], Expr], variable: Callable[[Table], Expr]
+        self,
+        call: Callable[[Table, tuple[Expr, ...]], Expr],
+        variable: Callable[[Table], Expr],
+        keeps_hints: bool = False,
     ) -> None:
-        self._call, self._variable = call, variable
+        self._call, self._variable, self._keeps_hints = call, variable, keeps_hints
 
     def read(self, e: Table, lets: Mapping[str, Expr]) -> Expr:
         lets = dict(lets) if e.table_kind == "Let" else lets
@@ -50,6 +53,8 @@ class ExpressionReader:
             args = tuple(self.read(arg, lets) for arg in e.args if arg is not None)
             if e.call_type in (_IMAGE_CALL, _FUNC_CALL):
                 return self._call(e, args)
+            if self._keeps_hints and e.name.startswith("likely"):
+                return node(e.name, args[0].type, args)
             return _intrinsic(e.name, type_of(e.type), args, e.args)
         if kind in ("Load", "Ramp", "Broadcast", "Shuffle", "VectorReduce"):
             raise BuildError(f"a formula cannot hold Halide's {kind} node")
@@ -57,6 +62,11 @@ class ExpressionReader:
 
 
 def _binary(op: str, a: Expr, b: Expr) -> Expr:
+    if a.type == "bool" and op in ("add", "sub"):
+        raise BuildError(
+            "it adds or subtracts bools, which wrap around in Halide: True + True is False. To "
+            "count them, cast first, as in hl.sum(hl.i32(a[r] > 0)); for 'either', write |"
+        )
     if op in ("gt", "ge"):
         return compare(op.replace("g", "l"), b, a)
     if op == "ne":

@@ -2,7 +2,11 @@
 
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+from ..errors import BuildError
+
+_VERSION = "18.0.1"  # Of the serialization, which Halide 21 writes.
 
 _BINARY = "Add Sub Mul Div Mod Min Max EQ NE LT LE GT GE And Or".split()  # noqa: SIM905
 # The members of the union, in order from 1.
@@ -23,10 +27,12 @@ _SCHEMA = {
     "Not": "a:Expr",
     "Select": "condition:Expr then:Expr otherwise:Expr",
     "Let": "name:str value:Expr body:Expr",
-    "Call": "name:str args:[Expr] call_type:B _:i component:i table:str parameter:str type:Type",
-    "Variable": "name:str type:Type parameter:str table:str",
+    "Call": "name:str args:[Expr] call_type:B func:i component:i table:str parameter:str type:Type",
+    "Variable": "name:str type:Type parameter:str table:str domain:Domain",
+    "Domain": "",
     "Type": "code:b bits:B",
-    "Pipeline": "funcs:[Func] _:i _:i _:i _:i parameters:[Parameter] _:i tables:[Buffer]",
+    "Pipeline": "funcs:[Func] _:i _:i _:i _:i parameters:[Parameter] _:i tables:[Buffer] "
+    "_:i version:str",
     "Buffer": "_:B name:str type:Type _:i dims:[Dimension] data:bytes",
     "Dimension": "min:i extent:i stride:i",
     "Parameter": "_:B _:B _:i _:i name:str alignment:i constraints:[Constraint]",
@@ -64,18 +70,56 @@ def _layout(fields: str) -> dict[str, tuple[int, str]]:
 _LAYOUTS = {table: _layout(fields) for table, fields in _SCHEMA.items()}
 
 
+class Slot(NamedTuple):
+    """An expression, with the positions of the tag and of the offset that lead to it."""
+
+    table: "Table"
+    tag: int
+    offset: int
+
+
 class Table:
     """Decodes a field when it is asked for. An undefined expression is None."""
 
     def __init__(self, data: bytes, position: int, table_kind: str) -> None:
-        self._data, self._position, self.table_kind = data, position, table_kind
+        self._data, self.position, self.table_kind = data, position, table_kind
 
     @staticmethod
     def pipeline(data: bytes) -> "Table":
-        return Table(data, struct.unpack_from("<I", data)[0], "Pipeline")
+        pipeline = Table(data, struct.unpack_from("<I", data)[0], "Pipeline")
+        if pipeline.version != _VERSION:
+            raise BuildError(
+                f"this Halide serializes pipelines in version {pipeline.version}, and halide-torch "
+                f"reads {_VERSION}: pip install 'halide==21.*'"
+            )
+        return pipeline
 
     def fields(self) -> Iterator[tuple[str, Any]]:
         return ((name, getattr(self, name)) for name in _LAYOUTS[self.table_kind])
+
+    def place_of(self, name: str) -> int:
+        return self._field(_LAYOUTS[self.table_kind][name][0])
+
+    def target_of(self, name: str) -> int:
+        """The position that the field's offset leads to."""
+        return int(self.place_of(name) + self._number("I", self.place_of(name)))
+
+    def slots(self, name: str) -> list[Slot]:
+        """Of a field that holds one expression, or several. Undefined ones are left out."""
+        slot, kind = _LAYOUTS[self.table_kind][name]
+        tag, offset, value = self._field(slot - 1), self._field(slot), getattr(self, name)
+        if kind == "Expr":
+            return [Slot(value, tag, offset)] if value else []
+        (tag, _), (offset, _) = self._vector(tag), self._vector(offset)
+        return [Slot(e, tag + i, offset + 4 * i) for i, e in enumerate(value) if e]
+
+    def descendants(self) -> Iterator["Table"]:
+        """Of an expression, with itself."""
+        waiting = [self]
+        for e in waiting:
+            yield e
+            fields = (name for name, (_, kind) in _LAYOUTS[e.table_kind].items() if "Expr" in kind)
+            waiting += [slot.table for name in fields for slot in e.slots(name)]
 
     def __getattr__(self, name: str) -> Any:
         slot, kind = _LAYOUTS[self.table_kind][name]
@@ -97,10 +141,10 @@ class Table:
 
     def _field(self, slot: int) -> int:
         """Its position, or 0 if it has the default value."""
-        vtable = self._position - self._number("i", self._position)
+        vtable = self.position - self._number("i", self.position)
         entry = 4 + 2 * slot
         offset = self._number("H", vtable + entry) if entry < self._number("H", vtable) else 0
-        return int(offset and self._position + offset)
+        return int(offset and self.position + offset)
 
     def _vector(self, position: int) -> tuple[int, int]:
         position += self._number("I", position)

@@ -1,7 +1,7 @@
 """Runs a generator, and reads what it defined."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import halide as hl
@@ -15,10 +15,11 @@ from ..ir.normalize import normalize, with_zeros_for, without_float16
 from ..ir.program import Program, Requirement, Stage, at, axes
 from ..ir.serialization import deserialized
 from ..ir.simplify import simplify
-from . import dtypes, hooks
+from . import dtypes, hooks, idioms, randomness
 from .declaration import Declaration, backward_members
 from .flatbuffer import Table
 from .interface import Interface
+from .literals import Promotion
 from .math import ABSENT
 from .reader import PipelineReader
 
@@ -39,6 +40,7 @@ class Run:
 class Formula:
     program: Program
     scheduled: bool  # Whether generate() gave a schedule, which the Program leaves out.
+    keys: frozenset[str] = frozenset()  # The hidden inputs that it reads.
 
 
 def written_spec(spec: OperatorSpec, backward: bool) -> OperatorSpec:
@@ -48,6 +50,12 @@ def written_spec(spec: OperatorSpec, backward: bool) -> OperatorSpec:
         if backward
         else spec
     )
+
+
+def prepare_to_read() -> None:
+    """Does once what each child process that reads a formula would otherwise do for itself."""
+    idioms.patterns()
+    hooks.holders_of(Promotion(32).functions() | randomness.functions())
 
 
 def run(
@@ -64,8 +72,11 @@ def run(
         declaration.spec.absent,
     )
     # A pipeline from C++ takes nothing but buffers, under the names that it declared.
-    in_cpp, tensors = hasattr(generator, "_in_cpp"), iter(interface.spec.tensors)
-    members, aliases = {}, {}
+    in_cpp, tensors = (
+        hasattr(generator, "_in_cpp"),
+        (t for t in interface.spec.tensors if not t.hidden),
+    )
+    members, aliases = {}, {t.name: t.name for t in interface.spec.tensors if t.hidden}
     for name, argument in inputs.items():
         if name in absent:
             aliases[label := name if in_cpp else ABSENT + name] = ABSENT + name
@@ -85,7 +96,12 @@ def run(
         name: hl.Func([_declared_type(a, interface)], len(interface.dims(a)), name)
         for name, a in outputs.items()
     }
-    instance = hooks.run_generator(generator, target, members | funcs, dict(spec.parameters))
+    promotion = Promotion(interface.float_bits)
+    wrappers = promotion.functions() | randomness.functions()
+    if not own:
+        wrappers["min"] = hooks.marked_minimum(wrappers["min"])
+    with promotion.in_methods(), hooks.functions_wrapped(wrappers):
+        instance = hooks.run_generator(generator, target, members | funcs, dict(spec.parameters))
     unwanted = [f"d_{name}" for name in absent if backward]
     funcs = {name: getattr(instance, name) for name in funcs if name not in unwanted}
     for name, func in funcs.items():
@@ -110,12 +126,27 @@ def _stand_in(name: str, argument: Argument, interface: Interface, as_func: bool
 
 
 def read(declaration: Declaration, backward: bool, dtype: str, target: Any, rank: int) -> Formula:
-    spec = written_spec(declaration.spec, backward)
     if declaration.programs:
         return Formula(_carried(declaration, backward, dtype, target), scheduled=False)
+    formula = as_written(declaration, backward, dtype, target, rank)
+    if not formula.keys <= formula.program.inputs.keys():
+        raise BuildError("it draws random numbers for some dtypes or devices, and not for others")
+    program, spec = formula.program, declaration.with_every_input
+    if any(argument.dtype == "float16" for argument in (*spec.tensors, *spec.outputs)):
+        program = without_float16(program)
+    program = normalize(program)
+    if declaration.spec.strided:
+        _check_pointwise(program)
+    return replace(formula, program=program)
+
+
+def as_written(
+    declaration: Declaration, backward: bool, dtype: str, target: Any, rank: int
+) -> Formula:
+    """Before it is normalized."""
+    spec = written_spec(declaration.spec, backward)
     interface = Interface(spec, dtypes.computed_in(dtype), rank)
-    with hooks.minima_marked():
-        done = run(declaration, backward, interface, target)
+    done = run(declaration, backward, interface, target)
 
     # A Func that holds a requirement's expressions takes them into the serialized pipeline.
     demands = [*hooks.requirements(done.instance), *_constraints(done)]
@@ -128,9 +159,8 @@ def read(declaration: Declaration, backward: bool, dtype: str, target: Any, rank
 
     every = declaration.with_every_input.tensors
     absent = {ABSENT + t.name: interface.input(t) for t in every if t.name in spec.absent}
-    reader = PipelineReader(
-        pipeline, {t.name: interface.input(t) for t in spec.tensors} | absent, done.aliases
-    )
+    keys, given = randomness.Keys(spec, rank), {t.name: interface.input(t) for t in spec.tensors}
+    reader = PipelineReader(pipeline, given | absent, done.aliases, keys)
     values = [reader.values(func.name()) for func in done.outputs.values()]
     for position, origin in enumerate(() if backward else declaration.origins):
         point = [axis + low for axis, low in zip(axes(len(origin)), origin[::-1], strict=True)]
@@ -149,12 +179,7 @@ def read(declaration: Declaration, backward: bool, dtype: str, target: Any, rank
     program = Program(inputs, reader.stages, outputs, tuple(requirements))
     if absent:
         program = with_zeros_for(program, absent)
-    if any(argument.dtype == "float16" for argument in (*every, *spec.outputs)):
-        program = without_float16(program)
-    program = normalize(program)
-    if declaration.spec.strided:
-        _check_pointwise(program)
-    return Formula(program, any(map(_is_scheduled, pipeline.funcs)))
+    return Formula(program, any(map(_is_scheduled, pipeline.funcs)), frozenset(keys.used))
 
 
 def _carried(declaration: Declaration, backward: bool, dtype: str, target: Any) -> Program:

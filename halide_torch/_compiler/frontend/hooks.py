@@ -5,13 +5,14 @@ The changes last while generate() runs, and cover what a serialized pipeline can
 
 import contextlib
 import ctypes
+import functools
 import gc
+import operator
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import halide as hl
 from halide import _generator_helpers as helpers
@@ -19,6 +20,10 @@ from halide import _generator_helpers as helpers
 _RESET_RANDOM = {
     "win32": ("Halide.dll", "?reset_random_counters@Internal@Halide@@YAXXZ"),
 }.get(sys.platform, (hl.halide_.__file__, "_ZN6Halide8Internal21reset_random_countersEv"))
+
+
+_holders: list[Any] = []
+_last_census: list[int] = []
 
 
 def generator_name(generator: Any) -> str | None:
@@ -88,12 +93,15 @@ def load_autoscheduler(name: str) -> None:
     hl.load_plugin(str(next(Path(hl.install_dir()).rglob(filename))))
 
 
-def _wrapped(owner: type, name: str, wrapper: Callable[..., Any]) -> Any:
+@contextlib.contextmanager
+def wrapped(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """A method belongs to its class, so this holds however the class was imported."""
-    original = getattr(owner, name)
-    return mock.patch.object(
-        owner, name, lambda *given, **named: wrapper(original, *given, **named)
-    )
+    original, held = getattr(owner, name), vars(owner)[name]
+    setattr(owner, name, lambda *given, **named: wrapper(original, *given, **named))
+    try:
+        yield
+    finally:
+        setattr(owner, name, held)
 
 
 def _tables_kept_in(tables: list[Any]) -> Any:
@@ -103,7 +111,7 @@ def _tables_kept_in(tables: list[Any]) -> Any:
         make(table, *arguments, **named)
         tables.append(table)
 
-    return _wrapped(hl.Buffer, "__init__", keep)
+    return wrapped(hl.Buffer, "__init__", keep)
 
 
 def _numpy_numbers_kept() -> Any:
@@ -112,36 +120,55 @@ def _numpy_numbers_kept() -> Any:
     def convert(make: Any, expression: Any, *values: Any) -> None:
         make(expression, *(value.item() if hasattr(value, "item") else value for value in values))
 
-    return _wrapped(hl.Expr, "__init__", convert)
+    return wrapped(hl.Expr, "__init__", convert)
+
+
+def holders_of(names: Iterable[str]) -> list[Any]:
+    """The namespaces and cells that hold any of these functions of Halide's."""
+    functions = [operator.attrgetter(name)(hl) for name in names]
+    identities = set(map(id, functions))
+
+    def census() -> list[int]:
+        known = sum(id(value) in identities for value in gc.get_referents(*_holders))
+        return [*map(sys.getrefcount, functions), known]
+
+    if census() != _last_census:  # Searching the heap takes longer than reading a formula.
+        found = gc.get_referrers(*functions)
+        _holders[:] = [each for each in found if isinstance(each, dict | types.CellType)]
+        del found  # It holds the tuple of the search's own arguments.
+        _last_census[:] = census()
+    return list(_holders)
 
 
 @contextlib.contextmanager
-def minima_marked() -> Iterator[None]:
-    """`hl.clamp` expands to `max(min(...))`, but the two have different gradients at the limits."""
-    original = hl.min
+def functions_wrapped(wrappers: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Under every name that they were imported by. Each wrapper takes its function first."""
+    holders = holders_of(wrappers)
+    functions = [operator.attrgetter(name)(hl) for name in wrappers]
+    pairs = list(zip(functions, map(functools.partial, wrappers.values(), functions), strict=True))
 
-    def marked(*values: Any) -> Any:
-        least = original(*values)
-        return hl.reinterpret(least.type(), least) if least.type().is_float() else least
-
-    def rebind(old: Any, new: Any) -> None:
+    def rebind(changes: Mapping[int, Any]) -> None:
         for holder in holders:
             if isinstance(holder, types.CellType):
-                holder.cell_contents = new
+                holder.cell_contents = changes.get(id(holder.cell_contents), holder.cell_contents)
             else:
-                holder.update({name: new for name, value in holder.items() if value is old})
+                holder.update({k: changes[id(v)] for k, v in holder.items() if id(v) in changes})
 
-    own_cells = [id(cell) for cell in marked.__closure__ or ()]
-    holders = [
-        holder
-        for holder in gc.get_referrers(original)
-        if isinstance(holder, dict | types.CellType) and id(holder) not in own_cells
-    ]
-    rebind(original, marked)
+    rebind({id(old): new for old, new in pairs})
     try:
         yield
     finally:
-        rebind(marked, original)
+        rebind({id(new): old for old, new in pairs})
+
+
+def marked_minimum(inner: Callable[..., Any]) -> Callable[..., Any]:
+    """`hl.clamp` expands to `max(min(...))`, but the two have different gradients at the limits."""
+
+    def marked(*values: Any) -> Any:
+        least = inner(*values)
+        return hl.reinterpret(least.type(), least) if least.type().is_float() else least
+
+    return marked
 
 
 def loaded_together(elements: list[Any], current: Any) -> tuple[Any, ...]:
@@ -174,7 +201,7 @@ def tuples_updated_together() -> Iterator[None]:
             values = loaded_together(list(given), func[place])
         assign(func, place, values)
 
-    with _wrapped(hl.Tuple, "__init__", remember), _wrapped(hl.Func, "__setitem__", define):
+    with wrapped(hl.Tuple, "__init__", remember), wrapped(hl.Func, "__setitem__", define):
         yield
 
 
@@ -184,4 +211,4 @@ def externs_renamed(rename: Callable[[str], str]) -> Any:
     def define(original: Any, func: Any, function_name: str, *rest: Any, **named: Any) -> None:
         original(func, rename(function_name), *rest, **named)
 
-    return _wrapped(hl.Func, "define_extern", define)
+    return wrapped(hl.Func, "define_extern", define)

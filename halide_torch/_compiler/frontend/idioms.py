@@ -48,7 +48,7 @@ def _expansions() -> Iterator[tuple[str, Any]]:
 
 
 @functools.cache
-def _patterns() -> dict[tuple[str, str], list[tuple[str, Expr]]]:
+def patterns() -> dict[tuple[str, str], list[tuple[str, Expr]]]:
     """By the op and type of their roots, largest first."""
     ops, funcs = {}, []
     x, low, extent = hl.Var("a"), hl.Param(hl.Int(32), "b"), hl.Param(hl.Int(32), "c")
@@ -65,12 +65,12 @@ def _patterns() -> dict[tuple[str, str], list[tuple[str, Expr]]]:
     reader = ExpressionReader(
         lambda _, args: args[0], lambda e: node("hole", type_of(e.type), detail=e.name)
     )
-    patterns = collections.defaultdict(list)
+    by_root = collections.defaultdict(list)
     for func in Table.pipeline(hl.serialize_pipeline(hl.Pipeline(funcs))).funcs:
         if func.name in ops:
             pattern = reader.read(func.pure.values[0], {})
-            patterns[pattern.op, pattern.type].append((ops[func.name], pattern))
-    return {root: sorted(found, key=lambda p: -p[1].height) for root, found in patterns.items()}
+            by_root[pattern.op, pattern.type].append((ops[func.name], pattern))
+    return {root: sorted(found, key=lambda p: -p[1].height) for root, found in by_root.items()}
 
 
 def _matches(pattern: Expr, e: Expr, bound: dict[Expr, Expr]) -> bool:
@@ -87,7 +87,7 @@ def _matches(pattern: Expr, e: Expr, bound: dict[Expr, Expr]) -> bool:
 
 
 def _outermost(e: Expr) -> Expr:
-    for op, pattern in _patterns().get((e.op, e.type), ()):
+    for op, pattern in patterns().get((e.op, e.type), ()):
         bound: dict[Expr, Expr] = {}
         if _matches(pattern, e, bound):
             holes = sorted((hole for hole in bound if hole.op == "hole"), key=lambda h: h.detail)

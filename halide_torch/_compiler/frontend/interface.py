@@ -11,6 +11,7 @@ from ..ir.expr import INDEX, Expr, cast, node, size
 from ..ir.intervals import first
 from ..ir.program import Box, Input
 from . import dtypes, hooks
+from .math import as_expr
 
 
 class Interface:
@@ -66,6 +67,20 @@ class Interface:
                 self.extents[dimension] = buffer.dim(index).extent()
             elif isinstance(extent := evaluate(dimension, self.extents), int):
                 buffer.dim(index).set_extent(extent)
+
+    @property
+    def float_bits(self) -> int:
+        """The precision of a Python float in its formula."""
+        arguments = (*self.spec.inputs, *self.spec.outputs)
+        generic = any(argument.dtype is None for argument in arguments)
+        types = [self.dtype] if generic else [argument.dtype for argument in arguments]
+        return 64 if "float64" in types else 32
+
+    def value_of(self, leaf: Expr) -> Any:
+        """Of a size, a scalar or a stride."""
+        if leaf.op == "stride":
+            return self.buffers[leaf.detail[0]].dim(leaf.detail[1]).stride()
+        return as_expr((self.extents if leaf.op == "size" else self.scalars)[leaf.detail])
 
     def arguments(self, buffers: list[Any]) -> list[Any]:
         """For Halide's compiler, with these before the scalars."""

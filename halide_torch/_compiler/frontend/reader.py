@@ -13,6 +13,7 @@ from ..ir.simplify import simplify
 from .expressions import ExpressionReader, type_of
 from .flatbuffer import Table
 from .idioms import recognized
+from .randomness import Keys
 
 _FUNC_ARGUMENT, _TABLE_ARGUMENT, _SCALAR_ARGUMENT = 1, 2, 3
 
@@ -21,9 +22,9 @@ class PipelineReader:
     """Stages get names of our own, so nothing depends on the numbers in Halide's."""
 
     def __init__(
-        self, pipeline: Table, inputs: Mapping[str, Input], aliases: Mapping[str, str]
+        self, pipeline: Table, inputs: Mapping[str, Input], aliases: Mapping[str, str], keys: Keys
     ) -> None:
-        self.inputs, self._aliases = dict(inputs), aliases
+        self.inputs, self._aliases, self._keys = dict(inputs), aliases, keys
         self.stages: dict[str, Stage] = {}
         self._order = pipeline.funcs
         self._funcs = {func.name: func for func in self._order}
@@ -87,7 +88,8 @@ class PipelineReader:
             return load(self._stage_of(e.name), args, type_of(e.type), e.component)
 
         reader = ExpressionReader(call, self._variable)
-        return tuple(simplify(recognized(reader.read(root, names))) for root in roots)
+        values = (self._keys.mixed_in(reader.read(root, names), names) for root in roots)
+        return tuple(simplify(recognized(value)) for value in values)
 
     def _variable(self, e: Table) -> Expr:
         if e.parameter == e.name:

@@ -89,6 +89,8 @@ class GivenSchedule:
 
     def _fields(self, table: Table, order: list[str]) -> dict[str, Any]:
         fields = dict(table.fields())
+        if table.table_kind in ("Call", "Variable"):  # Their names say as much.
+            del fields["func" if table.table_kind == "Call" else "domain"]
         if table.table_kind in ("Wrapper", "ExternArgument"):
             fields["func"] = (
                 self._pipeline.funcs[fields["func"]].name if fields["func"] >= 0 else ""

@@ -20,7 +20,7 @@ class Estimates:
     """Typical values of the sizes, and `limits` that some are sure to lie within."""
 
     def __init__(self, sizes: Mapping[str, int], limits: Mapping[str, Interval] = {}) -> None:
-        self.sizes, self._limits = sizes, limits
+        self.sizes, self.limits = sizes, limits
         self._fixed: dict[Expr, Interval] = {}
 
     @staticmethod
@@ -38,18 +38,21 @@ class Estimates:
 
     @property
     def exact(self) -> dict[str, int]:
-        return {s: int(low) for s, (low, high) in self._limits.items() if 0 < low == high}
+        return {s: int(low) for s, (low, high) in self.limits.items() if 0 < low == high}
 
     def stretched(self, program: Program) -> Iterator["Estimates"]:
         """With each pair of the sizes that have no limits made very long, in turn."""
         extents = (span.extent for source in program.inputs.values() for span in source.box)
-        free = sorted({e.detail for e in extents if e.op == "size"} - self._limits.keys())
+        free = sorted({e.detail for e in extents if e.op == "size"} - self.limits.keys())
         for pair in itertools.combinations_with_replacement(free, 2):
             yield Estimates({**self.sizes, **dict.fromkeys(pair, _LONG**3)})
 
     def range(self, span: Span) -> Interval:
         low, high = self.interval(span.low, {})[0], self.interval(span.high, {})[1]
         return (low, max(high, low)) if math.isfinite(high - low) else (0, _LONG - 1)
+
+    def is_empty(self, span: Span) -> bool:
+        return self.interval(span.high, {})[1] < self.interval(span.low, {})[0]
 
     def extent(self, span: Span) -> float:
         return length(self.range(span))
@@ -78,7 +81,7 @@ class Estimates:
             return EVERYWHERE
         leaves = (e for e in walk([span.extent]) if e.op in ("size", "scalar"))
         known = {
-            e: self._limits.get(e.detail, EVERYWHERE) if e.op == "size" else EVERYWHERE
+            e: self.limits.get(e.detail, EVERYWHERE) if e.op == "size" else EVERYWHERE
             for e in leaves
         }
         # Rounding is followed well enough for an estimate, but not for a promise.

@@ -129,9 +129,11 @@ def node(op: str, type_: str, args: tuple[Expr, ...] = (), detail: Any = None) -
 
 
 def const(value: float, type_: str = INDEX) -> Expr:
-    """Floats round to their type, and integers wrap."""
+    """Floats round to their type. Integers wrap around, except that an index has no limit."""
     if type_ == "bool":
         value = bool(value)
+    elif type_ == INDEX:
+        value = int(value)
     elif not is_float(type_):
         value = (int(value) - limits(type_)[0]) % (1 << bits(type_)) + limits(type_)[0]
     elif type_ == "float32" and abs(value) >= 2.0**128 - 2.0**103:
@@ -201,15 +203,21 @@ def walk(
 ) -> Iterator[Expr]:
     """Each distinct subexpression once, after those below it."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        expression, finished = stack.pop()
-        if finished:
-            yield expression
-        elif expression not in seen:
-            seen.add(expression)
-            stack.append((expression, True))
-            stack += [(arg, False) for arg in reversed(list(below(expression)))]
+    path: list[Expr] = []
+    waiting = [iter(list(roots))]  # What is left of the roots, and below each node on the path.
+    while waiting:
+        for expression in waiting[-1]:
+            if expression not in seen:
+                seen.add(expression)
+                if args := below(expression):
+                    path.append(expression)
+                    waiting.append(iter(args))
+                    break
+                yield expression
+        else:
+            waiting.pop()
+            if path:
+                yield path.pop()
 
 
 def transform(root: Expr, change: Callable[[Expr], Expr]) -> Expr:

@@ -73,6 +73,11 @@ def _lifted(function: Callable[..., Expr], *ends: Expr) -> Expr:
     return end
 
 
+def may_wrap(e: Expr) -> bool:
+    """Whether it is an unsigned product, which no sum of a few indices is large enough to be."""
+    return e.op in ("mul", "shift_left") and e.type in ("uint32", "uint64")
+
+
 class Analysis:
     """What is known while each variable is within its range."""
 
@@ -122,6 +127,8 @@ class Analysis:
             return ANYWHERE
         if e not in self._spans:
             span = self._derive(e)
+            if may_wrap(e) and span.high.op != "const":
+                span = ANYWHERE
             self._spans[e] = (
                 span if is_float(e.type) or e.type == INDEX else self._fit(span, e.type)
             )
@@ -206,7 +213,7 @@ class Analysis:
             return Span(zero, self.least(known[0], known[-1])) if known else ANYWHERE
         if e.op == "cast" and (is_float(e.type) or is_float(e.args[0].type)):
             return Span(*(_lifted(lambda end: cast(zero.type, end), end) for end in a))
-        if e.op in ("require", "print"):
+        if e.op in ("require", "print", "likely", "likely_if_innermost"):
             return a
         return None
 

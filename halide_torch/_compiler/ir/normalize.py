@@ -1,19 +1,18 @@
 """Takes a Program as a generator spelled it, and gives the form that every spelling shares."""
 
 import collections
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import replace
 
-from .expr import Expr, bits, cast, const, every, is_float, node, select, walk
+from .expr import INDEX, Expr, bits, cast, const, every, is_float, node, select, walk
 from .expr import replace as replaced
 from .inlining import inlined_into, reindexed
-from .intervals import LARGEST_INDEX, Span, first
-from .printer import expression_text
+from .intervals import Analysis, Span, first
+from .magnitudes import is_exact
 from .program import (
     Box,
     Builder,
     Program,
-    Requirement,
     Stage,
     Update,
     Values,
@@ -23,7 +22,7 @@ from .program import (
     rewrite,
 )
 from .regions import tidied, with_boxes
-from .simplify import simplify, substitute
+from .simplify import constant_of, simplify, substitute
 
 _EXTREMES = ("min", "max", "torch_min", "torch_max")
 
@@ -32,10 +31,9 @@ def normalize(program: Program) -> Program:
     """Only the outputs of `program` need boxes."""
     program = rewrite(program, _canonical)
     while unbounded := _unbounded(program):
-        program = _inline(program, lambda load: load.detail[0] in unbounded)
+        program = inlined(program, lambda load: load.detail[0] in unbounded)
     program = _each_stage(with_boxes(program), tidied)
-    program = with_boxes(_inline(program, _in_readers_order(program)))
-    return replace(program, requirements=(*program.requirements, *_index_limits(program)))
+    return with_boxes(inlined(program, _in_readers_order(program)))
 
 
 def specialized(program: Program, values: Mapping[Expr, int]) -> Program:
@@ -60,13 +58,33 @@ def with_constants(program: Program, scalars: Mapping[str, int]) -> Program:
     """For those of them that are bools, or that shape its loops and indices."""
     stages = program.every_stage() if scalars else []
     spans = [span for s in stages for span in (*s.box, *(s.update.loops if s.update else ()))]
-    shaping = walk([*_indices(stages), *(end for span in spans for end in span)])
+    shaping = walk([*indices_of(stages), *(end for span in spans for end in span)])
     bools = (e for stage in stages for e in walk(stage.expressions()) if e.type == "bool")
     leaves = [e for e in (*shaping, *bools) if e.op == "scalar" and e.detail in scalars]
     if not leaves:
         return program
-    constant = specialized(program, {leaf: scalars[leaf.detail] for leaf in leaves})
-    return replace(normalize(constant), requirements=program.requirements)
+    return normalize(specialized(program, {leaf: scalars[leaf.detail] for leaf in leaves}))
+
+
+def without_empty_loops(program: Program) -> Program:
+    """Halide checks the reads in a loop of no steps too."""
+
+    def is_empty(box: Box) -> bool:
+        return any(span.bounded and (constant_of(span.high - span.low) or 0) < 0 for span in box)
+
+    def change(stage: Stage) -> Stage:
+        if stage.update and is_empty(stage.update.loops):
+            return replace(stage, update=None)
+        return stage
+
+    outputs = [
+        replace(output, values=(const(0, output.values[0].type),))
+        if is_empty(output.box)
+        else output
+        for output in program.outputs
+    ]
+    program = _each_stage(program, change)
+    return with_boxes(Builder(program.stages).finish(program, outputs))
 
 
 def with_zeros_for(program: Program, inputs: Container[str]) -> Program:
@@ -128,6 +146,10 @@ def _combined(builder: Builder, stage: Stage) -> Expr:
     update = stage.update
     assert update
     (term,) = update.values
+    if _may_outgrow_32_bits(stage, term):
+        wide = replace(update, values=(cast("int64", term),))
+        stage = replace(stage, values=(cast("int64", stage.values[0]),), update=wide)
+        return node("total", INDEX, _define(builder, stage))
     if term.op != "rank" or update.combine != "max":
         return _define(builder, stage)[0]
     # ht.math.amax takes the maximum of integers that sort as the floats do.
@@ -136,6 +158,17 @@ def _combined(builder: Builder, stage: Stage) -> Expr:
     return node(
         "rank", term.type, _define(builder, replace(stage, values=(initial,), update=update))
     )
+
+
+def _may_outgrow_32_bits(stage: Stage, term: Expr) -> bool:
+    """Of a reduction of indices. Its result is then a `total`: an index that is held in 64 bits."""
+    assert stage.update
+    if term.type != INDEX or not (is_exact(term) and is_exact(stage.values[0])):
+        return False
+    if stage.update.combine != "add":
+        return any(e.op == "mul" for e in walk([term], lambda e: e.args if is_exact(e) else ()))
+    span = Analysis({}).span(term)
+    return not term.data and any(end.op != "const" or abs(end.detail) > 1 for end in span)
 
 
 def _as_map(stage: Stage, update: Update) -> Stage:
@@ -200,7 +233,7 @@ def _unbounded(program: Program) -> set[str]:
     }
 
 
-def _inline(program: Program, chosen: Callable[[Expr], bool]) -> Program:
+def inlined(program: Program, chosen: Callable[[Expr], bool]) -> Program:
     builder = Builder(program.stages)
     for name, stage in program.stages.items():
         builder.stages[name] = inlined_into(builder, stage, chosen)
@@ -225,22 +258,10 @@ def _in_readers_order(program: Program) -> Callable[[Expr], bool]:
     return chosen
 
 
-def _indices(stages: Iterable[Stage]) -> list[Expr]:
+def indices_of(stages: Iterable[Stage]) -> list[Expr]:
     return [
         index
         for stage in stages
         for access in (*(load.args for load in stage.loads()), stage.update and stage.update.place)
         for index in access or ()
     ]
-
-
-def _index_limits(program: Program) -> Iterator[Requirement]:
-    """Halide assumes that its 32-bit indices never overflow, and reads out of bounds if they do."""
-    indices = _indices(program.every_stage())
-    for e in walk(indices, lambda e: () if e.op == "load" or is_float(e.type) else e.args):
-        rounded = e.op == "cast" and is_float(e.args[0].type) and not (e.data or e.variables)
-        if rounded or (e.op == "scalar" and e.type[-2:] in ("32", "64") and not is_float(e.type)):
-            wide, limit = cast("float64", e), const(LARGEST_INDEX, "float64")
-            name = expression_text(e) if rounded else e.detail
-            message = f"'{name}' is part of an index, so it must lie within 2**30 of zero"
-            yield Requirement(simplify((wide > -limit) & (wide < limit)), (message,))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from .expr import BOUNDARIES, FALSE, INDEX, TRUE, Expr, bits, const, is_float, transform, walk
 from .folds import all_ranges
-from .intervals import ANYWHERE, UNBOUNDED, Analysis, Span
+from .intervals import ANYWHERE, UNBOUNDED, Analysis, Span, may_wrap
 from .program import Box, Program, Stage
 from .simplify import linear, simplify
 
@@ -28,8 +28,11 @@ def is_tame(index: Expr) -> bool:
 
 
 def _twiddles_bits(index: Expr) -> bool:
-    """Halide's simplifier can tell such an index's sign, but its bounds inference cannot."""
-    return any(e.variables and e.op.startswith(("bitwise", "shift")) for e in walk([index]))
+    """Halide's simplifier and its bounds inference disagree about the range of a hash."""
+    return any(
+        e.variables and (e.op.startswith(("bitwise", "shift")) or may_wrap(e))
+        for e in walk([index])
+    )
 
 
 def _with_indices(stage: Stage, change: Callable[[str | None, int, Expr], Expr]) -> Stage:
@@ -70,7 +73,7 @@ def with_boxes(program: Program, pinned: Span = ANYWHERE) -> Program:
 
     def visit(stage: Stage) -> Stage:
         analysis = Analysis(stage.ranges, 0, span_of_load)
-        stage = _with_indices(stage, lambda _, __, index: _tamed(index, analysis))
+        stage = _with_indices(stage, lambda _, __, index: tamed(index, analysis))
         if update := stage.update:
             touched = [update.place, *(e.args for e in stage.own_reads())]
             columns = zip(stage.box, *touched, strict=True)
@@ -96,7 +99,7 @@ def _shallow(span: Span) -> Span:
     return Span(*(end if end.height < 12 else UNBOUNDED for end in span))
 
 
-def _tamed(index: Expr, analysis: Analysis) -> Expr:
+def tamed(index: Expr, analysis: Analysis) -> Expr:
     if is_tame(index) or index.op == "scatter_gather":
         return index
     total = const(linear(index).offset)

@@ -11,6 +11,8 @@ from .intervals import Span
 from .program import Box, Input, Program, Requirement, Stage, Update
 
 _VERSION = 1
+# Ends a requirement that wheels of format 3 carry, and that a kernel compiled now does not need.
+FORMER_INDEX_LIMIT = "is part of an index, so it must lie within 2**30 of zero"
 
 
 def serialized(program: Program) -> str:
@@ -73,5 +75,6 @@ def deserialized(text: str) -> Program:
         tuple(
             Requirement(nodes[test], tuple(p if type(p) is str else nodes[p] for p in message))
             for test, message in data["requirements"]
+            if not any(str(part).endswith(FORMER_INDEX_LIMIT) for part in message)
         ),
     )

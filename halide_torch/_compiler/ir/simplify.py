@@ -139,7 +139,8 @@ def _fold(e: Expr) -> Expr | None:
         low, high = limits(e.type)
         return const(0 if math.isnan(values[0]) else max(min(values[0], high), low), e.type)
     if e.op == "cast":
-        return const(values[0], e.type)
+        wraps = e.type == INDEX and source.startswith("uint")
+        return const((values[0] + 2**31) % 2**32 - 2**31 if wraps else values[0], e.type)
     fold = (_FLOAT_FOLDS if is_float(source) else _INTEGER_FOLDS).get(e.op)
     if fold is None or source == "bool" or not all(map(math.isfinite, values)):
         return None

@@ -22,6 +22,7 @@ from .guards import (
 )
 from .joint import joined
 from .plan import Schedule, Setting, Stages, stages_of, with_stages
+from .running_sums import with_running_sums_widened
 from .scatters import with_scatters_arranged
 from .siblings import with_siblings_merged
 from .storage import stored_stages
@@ -42,6 +43,7 @@ def inline_schedule(program: Program, setting: Setting) -> Schedule:
 
 def automatic_schedule(program: Program, setting: Setting) -> Schedule:
     """Hopes that each buffer will fit in a tile, and thinks again about those that do not."""
+    program = with_running_sums_widened(program, setting.estimates)
     first = _attempt(program, setting, {})
     large = {
         name: math.inf

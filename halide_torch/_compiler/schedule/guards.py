@@ -5,6 +5,7 @@ from dataclasses import replace
 from ..ir.estimates import Estimates
 from ..ir.expr import Expr, apply, conjuncts, every
 from ..ir.folds import Fold
+from ..ir.intervals import Span
 from ..ir.program import Stage
 from ..ir.simplify import simplify, substitute
 from .plan import Placement
@@ -14,11 +15,13 @@ from .sums import with_terms_chosen
 def with_reads_in_range(stage: Stage, placement: Placement, estimates: Estimates) -> Stage:
     """Halide loses the range of fused loops unless it can see that their extents are positive.
 
-    It would then reject the inputs as too small.
+    It would then reject the inputs as too small. Its simplifier knows more than its bounds
+    inference does, and would drop these clamps first, so there their limits are hidden.
     """
+    plain = all(s.extent.op == "size" or estimates.known(s) for s in stage.box if s.bounded)
     vector = stage.axes[placement.axis] if placement.width > 1 else None
     clamped = {
-        variable: span.nearest(variable)
+        variable: Span(*(end if plain else apply("hidden", end) for end in span)).nearest(variable)
         for variable, span in stage.ranges.items()
         if variable is not vector and (placement.atomic or variable in stage.axes)
         if span.bounded and estimates.most(span) > 0

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ..ir.estimates import Estimates
+from ..ir.expr import Expr
 from ..ir.program import Program, Stage
+from ..ir.widths import Widths
 from .choices import Choices
 
 # The outputs are among them, last, and so all can be treated alike.
@@ -28,6 +30,11 @@ class Setting:
     machine: Machine
     derived: bool  # The Program is a derivative, whose reads the scheduler confines to its buffers.
     choices: Choices = field(default_factory=Choices)
+    most: Mapping[Expr, float] = field(default_factory=dict)  # Of the sizes and ints that it knows.
+    wide: bool = False  # See ir/widths.py.
+
+    def widths(self) -> Widths:
+        return Widths(self.most, self.wide)
 
 
 @dataclass(frozen=True)

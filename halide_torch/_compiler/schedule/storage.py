@@ -29,7 +29,8 @@ def stored_stages(
     for name in reversed(list(stages)):
         stage, heirs = stages[name], {name}
         reading = {reader: stages[reader] for reader in readers[name]}
-        if name in program.stages and _recomputes(name, stage, reading, buffer_cost(name), setting):
+        cost = buffer_cost(name) if setting.widths().fits(stage.box, program) else math.inf
+        if name in program.stages and _recomputes(name, stage, reading, cost, setting):
             stages |= {r: relinked(reader, {name: stage.values}) for r, reader in reading.items()}
             heirs = set(reading)
             del stages[name]

@@ -76,11 +76,12 @@ def _repeated(stage: Stage, setting: Setting) -> list[dict[Expr, float]]:
     moves: dict[Expr, bool] = {}
     for e in walk(stage.expressions()):
         moves[e] = e.op not in _STAYS and all(moves[arg] for arg in e.args)
+    _, wide = setting.widths().of_stage(stage)
 
     def repeats(e: Expr) -> bool:
         if lanes and not e.variables <= {*stage.axes}:  # A table of terms might outgrow the cache.
             return False
-        if not (moves[e] and e.variables) or e.variables & cases - indexing:
+        if not (moves[e] and e.variables) or e.variables & cases - indexing or e in wide:
             return False
         outside_the_row = row and row not in e.variables and e.variables <= {*stage.axes}
         if outside_the_row and sizes.extent(stage.box[0]) >= _LONG_ROW:

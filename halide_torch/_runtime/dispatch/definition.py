@@ -9,6 +9,8 @@ from ..._spec.operators import Argument, OperatorSpec
 from .. import torch_internals as internals
 
 _libraries: list[torch.library.Library] = []  # A collected library undoes its registrations.
+_fronts: dict[tuple[str, str], internals.Op] = {}
+_callers: dict[tuple[str, str], Callable[..., Any]] = {}
 
 
 class OpDefinition:
@@ -25,6 +27,11 @@ class OpDefinition:
         """So that one without a Halide kernel gets a clear error."""
         for key in ("CompositeExplicitAutograd", "NestedTensorCPU", "NestedTensorCUDA"):
             self.library.impl(self.name, kernel, key)
+
+    def decompose(self, call: Callable[..., Any]) -> None:
+        """The op is then nothing but the ops that `call` calls."""
+        for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+            self.library.impl(self.name, call, key)
 
     def implement(
         self, real: Callable[..., Any], fake: Callable[..., Any], vmap: Callable[..., Any]
@@ -44,13 +51,33 @@ def packed(outputs: Sequence[Any]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
+def listed(outputs: Any) -> list[torch.Tensor]:
+    return list(outputs) if isinstance(outputs, tuple | list) else [outputs]
+
+
+def define_derivative(namespace: str, spec: OperatorSpec, traced: bool) -> OpDefinition:
+    types = {"float": "Tensor" if traced else "float", "int": "SymInt", "bool": "bool"}
+    scalars = [f"{types[a.python_type]} scalar{i}" for i, a in enumerate(spec.scalars)]
+    parameters = ", ".join(["Tensor[] tensors", *scalars, "int[] path", "int batch_dims"])
+    name = f"{spec.key}_derivative" + ".traced" * traced
+    return OpDefinition(namespace, name, f"({parameters}) -> Tensor[]")
+
+
 def define_forward(namespace: str, spec: OperatorSpec) -> OpDefinition:
     name = f"{spec.name}.{spec.overload}".removesuffix(".")
     return OpDefinition(namespace, name, f"({schema_arguments(spec.inputs)}) -> {_returns(spec)}")
 
 
 def define_front(namespace: str, spec: OperatorSpec, call: Callable[..., Any]) -> internals.Op:
-    """The op that takes None for an optional input, and hands the call to one that does not."""
+    """The op that takes None for an optional input, and no hidden ones. `call` finds another."""
+    name = namespace, spec.name
+    if name not in _fronts:
+        _fronts[name] = _define_front(namespace, spec, lambda *values: _callers[name](*values))
+    _callers[name] = call  # Another definition of the same formula takes it over.
+    return _fronts[name]
+
+
+def _define_front(namespace: str, spec: OperatorSpec, call: Callable[..., Any]) -> internals.Op:
     parameters: list[str] = []
     for a in spec.inputs:
         default = "None" if a.optional else a.default
@@ -61,8 +88,7 @@ def define_front(namespace: str, spec: OperatorSpec, call: Callable[..., Any]) -
     definition = OpDefinition(
         namespace, spec.name, f"({', '.join(parameters)}) -> {_returns(spec)}"
     )
-    definition.library.impl(spec.name, call, "CompositeImplicitAutograd")
-    definition.library.impl(spec.name, call, "FuncTorchBatchedDecomposition")
+    definition.decompose(call)
     return definition.op
 
 

@@ -1,5 +1,6 @@
 """An operator as a `torch.autograd.Function`."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -40,16 +41,21 @@ def _of_tensors(ctx: Any, values: Sequence[Any]) -> list[Any]:
 
 
 def function_base(resolve: Resolver) -> type[torch.autograd.Function]:
+    last = threading.local()  # Resolving the arguments again would draw other random keys.
+
     class Function(_OperatorFunction):
         @staticmethod
         def forward(*arguments: Any) -> Any:
             operator, resolved = resolve(*arguments)
+            last.keys = resolved[len(operator.spec.public.inputs) :]
             return operator.op(*resolved)
 
         @staticmethod
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             operator, resolved = resolve(*inputs)
-            tensors, scalars = operator.split(resolved)
+            count = len(operator.spec.public.inputs)
+            keys = vars(last).get("keys") or resolved[count:]
+            tensors, scalars = operator.split([*resolved[:count], *keys[: len(resolved) - count]])
             ctx.operator = operator
             if operator.spec.gradient == "none":
                 ctx.mark_non_differentiable(*(output if isinstance(output, tuple) else [output]))
@@ -62,13 +68,16 @@ def function_base(resolve: Resolver) -> type[torch.autograd.Function]:
         @staticmethod
         def backward(ctx: Any, *upstream: Tensor) -> Any:
             wanted = _of_tensors(ctx, ctx.needs_input_grad)
-            gradients = ctx.rules.vjp(ctx.saved_tensors, upstream, wanted)
-            found = dict(zip(_of_tensors(ctx, range(ctx.count)), gradients, strict=True))
+            hidden = [False] * (len(ctx.operator.spec.tensors) - len(wanted))
+            gradients = ctx.rules.vjp(ctx.saved_tensors, upstream, wanted + hidden)
+            found = dict(zip(_of_tensors(ctx, range(ctx.count)), gradients, strict=False))
             return tuple(map(found.get, range(ctx.count)))
 
         @staticmethod
         def jvp(ctx: Any, *tangents: Any) -> Any:
-            return autograd.push_forward(ctx, _of_tensors(ctx, tangents))
+            given = _of_tensors(ctx, tangents)
+            hidden = [None] * (len(ctx.operator.spec.tensors) - len(given))
+            return autograd.push_forward(ctx, given + hidden)
 
         @staticmethod
         def vmap(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> Any:

@@ -19,6 +19,8 @@ out_variant = functools.cache(define_out_variant)
 
 
 def call_with_operands(operator: Registration, arguments: Sequence[Any], out: Any = None) -> Any:
+    if out is not None and operator.write_planned(out, *arguments):
+        return out
     spec, (operands, scalars) = operator.spec, operator.split(arguments)
     tensors, dtype = as_tensors(operator, operands)
     outs = (
@@ -38,7 +40,9 @@ def call_with_operands(operator: Registration, arguments: Sequence[Any], out: An
         traced = torch.compiler.is_compiling() or internals.transforms_active()
         plain = len(outs) == 1 and all(map(internals.is_plain, [*tensors, out]))
         if dtype is None and plain and not traced:
-            out_variant(operator)(*operator.join(tensors, scalars), out)
+            if not operator.write_planned(out, *operator.join(tensors, scalars)):
+                operator.ops.owner = operator
+                out_variant(operator.ops)(*operator.join(tensors, scalars), out)
             return out
     results = operator.call(*operator.join(tensors, scalars))
     results = list(results) if len(spec.outputs) > 1 else [results]

@@ -11,7 +11,7 @@ from ..execute.layout import is_dense, may_overlap_partly, repeats_elements
 from ..execute.validation import check_layout, check_storage, describe_results, dtype_of
 from .batching import with_leading_batch
 from .definition import OpDefinition, schema_arguments
-from .registration import Registration
+from .ops import Ops
 
 
 def check_out(
@@ -32,8 +32,8 @@ def check_out(
         )
 
 
-def define_out_variant(operator: Registration) -> internals.Op:
-    spec, executor = operator.spec, operator.executor
+def define_out_variant(ops: Ops) -> internals.Op:
+    spec, operator = ops.spec, ops.owner
     name = f"{spec.name}_out.{spec.overload}".removesuffix(".")
     schema = f"({schema_arguments(spec.inputs)}, Tensor(a!) out) -> ()"
     definition = OpDefinition(operator.namespace, name, schema)
@@ -45,6 +45,9 @@ def define_out_variant(operator: Registration) -> internals.Op:
 
     def real(*arguments: Any) -> None:
         (tensors, scalars), out = operator.split(arguments[:-1]), arguments[-1]
+        if ops.owner.write_planned(out, *arguments[:-1]):
+            return
+        executor = ops.owner.executor
         validate(tensors, out)
         check_storage(spec.name, "out", out)
         if out.is_inference() and not torch.is_inference_mode_enabled():

@@ -1,5 +1,6 @@
 """Makes the plan for a call of a new geometry: which kernels run, and on what."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ... import _C
 from ..._spec.operators import (
+    TOO_NARROW,
     Arrangement,
     DerivativePath,
     KernelId,
@@ -156,10 +158,20 @@ class Call:
             outputs = _contiguous(outputs)
         try:
             return self._run(steps, outputs, kept, finals)
-        except RejectedSizes:
-            if not (fallback := steps[0].kernel.fallback):
-                raise
-        return self._run([steps[0]._replace(kernel=fallback)], outputs, kept, finals)
+        except RejectedSizes as error:
+            rejection = error
+        if fallback := steps[0].kernel.fallback:
+            with contextlib.suppress(RejectedSizes):
+                return self._run([steps[0]._replace(kernel=fallback)], outputs, kept, finals)
+        # Halide checks its bounds first, so one that has overflowed can be what it reports.
+        narrow = TOO_NARROW in str(rejection) or any(s.kernel.traits.narrow for s in steps)
+        if self.measures.wide or not (narrow or fallback):
+            raise rejection
+        self.measures = self.measures._replace(wide=True)
+        try:
+            return self.planned(finals)
+        except NotImplementedError as missing:  # A package that cannot compile.
+            raise RuntimeError(f"{rejection}; {missing}") from None
 
     def _run(
         self,

@@ -17,7 +17,7 @@ def specialized(
 ) -> tuple[Specialty, Layout]:
     """What is worth compiling for. Copying a small tensor takes less than compiling for it."""
     if not declaration.is_free_form:
-        return specialties.of(Measures(call.sizes)), ()
+        return specialties.of(call._replace(ints={})), ()
     specialty = specialties.of(call)
     return specialty, layout if any(least for _, least, _ in specialty.size_class) else ()
 
@@ -26,7 +26,6 @@ class CompiledKernels:
     fuses_gradients = True
 
     def __init__(self, declaration: Declaration) -> None:
-        self._first: tuple[str, str] | None = None  # A dtype, and the formula for it.
         self._refusals: dict[KernelId, str] = {}
         self._checked = False
         self.restart(declaration)
@@ -57,22 +56,15 @@ class CompiledKernels:
         if not self._checked:
             self._checked = True
             first_use.current_schedules(declaration)
-        autoscheduled = not wanted.path and declaration.autoscheduler(wanted.target)
-        size_class, constants = Specialty() if autoscheduled else specialty
-        request = KernelRequest(declaration, wanted, size_class, constants, layout)
-        dtype = self._first[0] if self._first else wanted.dtype
+        autoscheduled = declaration.autoscheduler(wanted.target) and not wanted.path
+        autoscheduled = autoscheduled and not specialty.wide
+        size_class, constants, wide = Specialty() if autoscheduled else specialty
+        request = KernelRequest(declaration, wanted, size_class, constants, wide, layout)
         try:
-            library, formula = first_use.build_shared_library(request, dtype)
+            library = first_use.build_shared_library(request)
         except Refusal as refusal:
             self._refusals[wanted] = str(refusal)
             raise
-        # generate() runs anew for each kernel, and a gradient must be that of the forward pass.
-        self._first = self._first or (dtype, formula)
-        if self._first[0] == dtype and formula != self._first[1]:
-            raise RuntimeError(
-                f"{declaration.spec.name}: what generate() computes has changed since the "
-                "operator's first use; define the operator again"
-            )
         (kernel,) = open_library(library).kernels.values()
         if autoscheduled:
             request = replace(request, autoschedule_for=sizes)

@@ -17,13 +17,13 @@ from .. import torch_internals as internals
 from .batches import flattened, item_by_item, unflattened
 from .call import Call, Function, Planned, as_final
 from .kernels import KernelSource
-from .launch import Step
+from .launch import RejectedSizes, Step
 from .layout import span
 from .validation import describe_results, empty_outputs
 
-_MOST_PLANS = 256  # For each pass.
+_MOST_PLANS = 4096  # For each pass.
 
-_C.bind_to_torch(internals)
+_C.bind_to_torch(internals, RejectedSizes)
 
 
 class Executor:
@@ -31,6 +31,7 @@ class Executor:
         self.spec, self.source = spec, source
         self.derivative = functools.cache(spec.derivative)
         self._plans: dict[DerivativePath, _C.Plans] = {}
+        self.plans_with_out = _no_plans(spec, with_out=True)  # `out` is their last tensor.
 
     def plans(self, path: DerivativePath) -> _C.Plans:
         if (plans := self._plans.get(path)) is None:
@@ -38,7 +39,7 @@ class Executor:
         return plans
 
     def forget_plans(self) -> None:
-        for plans in self._plans.values():
+        for plans in (*self._plans.values(), self.plans_with_out):
             plans.clear()
 
     def fake(
@@ -56,21 +57,32 @@ class Executor:
             return outputs
         call = Call(self, tensors, scalars, path)
         plan, outputs = self._planned(call)
-        # An efficient zero tensor has no address, and must go through the dispatcher.
-        if all(tensor.data_ptr() or not tensor.numel() for tensor in tensors):
-            sizes = [(tensor.element_size(), span(tensor)) for tensor in tensors]
-            fixed = [i for i, scalar in enumerate(self.spec.scalars) if scalar.name in call.fixed]
-            plans.remember(tensors, scalars, plan, sizes, fixed)
+        self._remember(plans, tensors, call, plan)
         return outputs
 
     def run_into(self, out: Tensor, tensors: Sequence[Tensor], scalars: Sequence[float]) -> bool:
-        """For a pointwise operator. False, with nothing done, if its kernel needs dense tensors."""
+        """For a pointwise operator. False, with nothing done, if its kernel cannot write there."""
         call = Call(self, tensors, scalars, ())
         if not (self.spec.strided and out.numel()) or (kernel := call.kernel((), ())).tables:
             return False
         launch = call.launch([Step(kernel, [0])], [out])
-        launch.native.launch(launch.prepared, scalars, [out])
+        try:
+            launch.native.launch(launch.prepared, scalars, [out])
+        except RejectedSizes:
+            return False
+        if launch.takes_them_as_they_are:
+            launch.prepared = []
+            self._remember(self.plans_with_out, [*tensors, out], call, launch.native)
         return True
+
+    def _remember(
+        self, plans: _C.Plans, tensors: Sequence[Tensor], call: Call, plan: _C.Plan | Function
+    ) -> None:
+        # An efficient zero tensor has no address, and must go through the dispatcher.
+        if all(tensor.data_ptr() or not tensor.numel() for tensor in tensors):
+            sizes = [(tensor.element_size(), span(tensor)) for tensor in tensors]
+            fixed = [i for i, scalar in enumerate(self.spec.scalars) if scalar.name in call.fixed]
+            plans.remember(tensors, call.scalars, plan, sizes, fixed)
 
     def _planned(self, call: Call) -> Planned:
         finals, results = call.finals(), call.results
@@ -115,7 +127,7 @@ class Executor:
         return Executor(self.spec.item, self.source)
 
 
-def _no_plans(spec: OperatorSpec) -> _C.Plans:
+def _no_plans(spec: OperatorSpec, with_out: bool = False) -> _C.Plans:
     kinds = "".join(argument.python_type[0].lower() for argument in spec.inputs)
     ints = (
         torch.iinfo(getattr(torch, str(a.dtype))) for a in spec.scalars if a.python_type == "int"
@@ -124,7 +136,7 @@ def _no_plans(spec: OperatorSpec) -> _C.Plans:
     modes = (*internals.MODE_CHECKS, *[internals.autocast_enabled] * bool(spec.autocast))
     typed = all(argument.dtype for argument in spec.tensors)
     context = (torch.get_default_dtype if spec.tensors else _defaults) if typed else None
-    return _C.Plans(kinds, limits, modes, context, _MOST_PLANS)
+    return _C.Plans(kinds + "t" * with_out, limits, modes, context, _MOST_PLANS, with_out)
 
 
 def _defaults() -> object:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import _C
-from ..._spec.operators import OperatorSpec, Table
+from ..._spec.operators import TOO_NARROW, OperatorSpec, Table
 from .kernels import Kernel
 from .layout import broadcast_strides, span
 from .validation import dtype_of, is_number
@@ -178,6 +178,8 @@ def _fail(operator: str, device: torch.device, cause: _C.Cause, message: str, si
             )
             raise kind(f"{problem}: {error}") from None
         raise RuntimeError(f"{problem}, though there is room now")
+    if TOO_NARROW in message:
+        raise RejectedSizes(f"{operator}: {TOO_NARROW}")
     errors = {
         _C.Cause.OUT_OF_MEMORY: torch.OutOfMemoryError,
         _C.Cause.REJECTED_SIZES: RejectedSizes,

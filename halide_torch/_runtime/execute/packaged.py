@@ -61,19 +61,24 @@ class PackagedKernels:
     @functools.cached_property
     def _special(self) -> list[tuple[Specialty, LoadedLibrary]]:
         return [
-            (Specialty(r["size_class"], r["constants"]), open_library(self._folder / r["file"]))
+            (
+                Specialty(r["size_class"], r["constants"], r.get("wide", False)),
+                open_library(self._folder / r["file"]),
+            )
             for r in self._index
             if r["operator"] == self._spec.key
         ]
 
     def _prebuilt(self, wanted: KernelId, call: Measures) -> Kernel | None:
         libraries = [library for specialty, library in self._special if specialty.covers(call)]
+        libraries += [] if call.wide else [self._library]
         targets = [wanted.target]
         if wanted.target in CPU_VARIANTS:  # Rare passes are not built for every one.
             targets += reversed(CPU_VARIANTS[: CPU_VARIANTS.index(wanted.target)])
-        for library, target in itertools.product((*libraries, self._library), targets):
+        for library, target in itertools.product(libraries, targets):
             if kernel := library.kernels.get(wanted._replace(target=target)):
-                return kernel._replace(fixed=tuple(call.ints)) if self._special else kernel
+                by_ints = any(specialty.constants for specialty, _ in self._special)
+                return kernel._replace(fixed=tuple(call.ints)) if by_ints else kernel
         return None
 
     def masks(self, wanted: KernelId, call: Measures) -> list[int]:

@@ -119,9 +119,11 @@ def test_the_backward_draws_the_same_random_numbers(device):
         out[x] = hl.select(kept[x], a[x], 0) * hl.random_float()
 
     op, a = unary(dropout), torch.ones(200, device=device)
+    torch.manual_seed(1)
     result = op(a)
     assert 60 < result.count_nonzero() < 140
     hl.Func()[x] = hl.random_float()  # Moves Halide's counters on.
+    torch.manual_seed(1)
     assert_close(gradients(op, a)[0], result)
 
 

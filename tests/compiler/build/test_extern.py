@@ -323,9 +323,7 @@ def test_the_colour_fit_links_and_loads_for_cuda_with_no_gpu(example, cuda_heade
     from halide_torch._compiler.build.kernels import KernelRequest
 
     wanted = KernelId("colour_fit", (), "float32", "cuda")
-    path, _ = build_shared_library(
-        KernelRequest(example.colour_fit._declaration, wanted), "float32"
-    )
+    path = build_shared_library(KernelRequest(example.colour_fit._declaration, wanted))
     assert wanted in open_library(path).kernels
     binary = path.read_bytes()
     assert b"cublasDgemm" in binary

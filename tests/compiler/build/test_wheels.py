@@ -8,6 +8,7 @@ import zipfile
 import pytest
 
 from halide_torch._cli import main
+from halide_torch._spec.operators import FORMAT_VERSION
 
 from ...processes import finish, run, start
 
@@ -142,12 +143,35 @@ def test_two_pointwise_gradients_share_a_kernel_unless_one_is_refused(tmp_path):
     assert "no gradient can be derived" in run(script, tmp_path / "site")
 
 
+WIDE_AND_RANDOM = """
+from tests.compiler.formulas import hl, operator
+
+@operator("a[..., N] -> out[..., N]", backward=False, dtypes=["float32"])
+def shuffled(g):
+    x = hl.Var()
+    g.out[x] = g.a[x * 7919 % g.a.width()] + hl.floor(hl.random_float() * 2) / 2
+"""
+
+
+def test_large_indices_and_random_numbers_need_no_compiler(tmp_path):
+    (tmp_path / "wide.py").write_text(WIDE_AND_RANDOM)
+    main(["build", str(tmp_path / "wide.py"), "--no-cuda", "-o", str(tmp_path)])
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    script = f"""{WITHOUT_TOOLS}
+        import wide
+        for i in (torch.arange(101), torch.arange(1_000_003)):
+            first, second = wide.shuffled(i.float()), torch.ops.wide.shuffled(i.float())
+            assert torch.equal(first.long(), i * 7919 % len(i)) and not torch.equal(first, second)
+    """
+    run(script, tmp_path / "site")
+
+
 def test_a_later_format_is_refused_by_name(site, tmp_path):
     with zipfile.ZipFile(next(site.parent.glob("first_ops-*.whl"))) as wheel:
         wheel.extractall(tmp_path)
     package = tmp_path / "first_ops" / "__init__.py"
     assert "def add(a: Tensor, b: Tensor) -> Tensor" in package.read_text()
-    package.write_text(package.read_text().replace("__file__, 3,", "__file__, 99,"))
+    package.write_text(package.read_text().replace(f"__file__, {FORMAT_VERSION},", "__file__, 99,"))
     script = f"""{WITHOUT_TOOLS}
         try:
             import first_ops

@@ -122,10 +122,10 @@ def test_where_arithmetic_differs_from_torchs():
     @operator("a[N], b[N] -> out[3, N]", dict.fromkeys(["a", "b", "out"], hl.Int(32)))
     def arithmetic(g):
         a, b = g.a[x], g.b[x]
-        g.out[x, y] = hl.mux(y, [a // b, a % b, hl.i32((a > 0) + (a > 1))])
+        g.out[x, y] = hl.mux(y, [a // b, a % b, hl.i32(a > 0) + hl.i32(a > 1)])
 
     a, b = torch.tensor([[7, 7], [-2, 0]], dtype=torch.int32)
-    assert arithmetic(a, b).tolist() == [[-3, 0], [1, 0], [0, 0]]
+    assert arithmetic(a, b).tolist() == [[-3, 0], [1, 0], [2, 2]]
 
 
 def test_no_comparison_is_true_of_nan(device):

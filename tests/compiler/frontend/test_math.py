@@ -66,16 +66,13 @@ def test_amax(dtype, device):
     assert_close(results(op, [a]), results(lambda a: a.amax(1), [a]), equal_nan=True)
 
 
-def test_constants_are_exact_in_float64(tmp_path, monkeypatch):
-    monkeypatch.setenv("HALIDE_TORCH_CACHE", str(tmp_path))  # Only a build warns.
-
+def test_constants_are_exact_in_float64():
     def exact(a, out):
         out[hl._] = a[hl._] * ht.math.constant(0.1, a)
 
-    def rounded(a, out):
+    def bare(a, out):
         out[hl._] = a[hl._] * 0.1
 
     one = torch.ones(1, dtype=torch.float64)
     assert unary(exact, "a[...] -> out[...]")(one).item() == 0.1
-    with pytest.warns(RuntimeWarning, match="lose precision"):
-        assert unary(rounded, "a[...] -> out[...]")(one).item() != 0.1
+    assert unary(bare, "a[...] -> out[...]")(one).item() == 0.1

@@ -119,7 +119,8 @@ def test_the_automatic_schedule_is_vectorized_and_parallel(case, path, tmp_path)
         return build_kernel(request, Cache(tmp_path)).file(".stmt").read_text()
 
     cpu, cuda = lowered("baseline"), lowered("cuda")
-    assert "parallel (" in cpu and "ramp(" in cpu
+    # The launcher gives a pointwise kernel's elements to the threads.
+    assert ("parallel (" in cpu) != case.op._declaration.spec.strided and "ramp(" in cpu
     assert "gpu_block" in cuda and "gpu_thread" in cuda
 
 
