@@ -8,6 +8,7 @@ def chamfer_distance(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Each point's least squared distance to the other set, with no table of all pairs.
 
     Neighbours that are equally near share the gradient. The usual loss is the sum of the two means.
+    These are not pytorch3d's results, which are that loss and one for the normals.
 
     Args:
         x: `[N, P, K]`: N sets of P points.

@@ -25,7 +25,7 @@ def ms_deform_attn(
         attention_weights: `[N, Q, M, L, P]`.
 
     Returns:
-        `[N, Q, M * D]`.
+        `[N, Q, M * D]`, in the dtype of `value`.
 
     Example:
         >>> value = torch.tensor([1.0, 2.0, 3.0, 4.0]).view(1, 4, 1, 1)
@@ -58,4 +58,4 @@ def ms_deform_attn(
         sampling_locations,
         attention_weights,
     )
-    return out.flatten(2)
+    return out.flatten(2).to(value.dtype)

@@ -2,8 +2,10 @@ import math
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._runtime.arithmetic import OPERATORS
+from .._runtime.execute.layout import holds
 from ._arguments import Arguments
 
 
@@ -61,8 +63,11 @@ def selective_scan(
         for name, t in (("D", D), ("delta_bias", delta_bias))
     ]
     sequences = [u, delta] + ([] if z is None else [check.shaped("z", z, "batch", "dim", "seqlen")])
-    sequences = [t.view(batch, *channels, length) for t in sequences]
     wide = A.float() if A.element_size() < 4 else A  # So that the last state is not rounded.
+    if holds(length == 0):  # The formula needs a last step, and one of zeros leaves no state.
+        sequences = [pad(t, (0, 1)) for t in sequences]
+        B, C = pad(B, (0, 1)), pad(C, (0, 1))
+    sequences = [t.view(batch, *channels, t.shape[2]) for t in sequences]
     out, last_state = OPERATORS[f"selective_scan_{'without_z' if z is None else 'with_all'}"].call(
         *sequences[:2],
         wide.view(*channels, states),
@@ -72,7 +77,7 @@ def selective_scan(
         *sequences[2:],
         bool(delta_softplus),
     )
-    out = out.view(u.shape).to(u.dtype)
+    out = (out[..., :0] if holds(length == 0) else out).view(u.shape).to(u.dtype)
     return (out, last_state.view(batch, dim, states)) if return_last_state else out
 
 

@@ -72,9 +72,11 @@ def spatial_correlation_sample(
 
 
 def upfirdn2d(input, kernel, up=1, down=1, pad=(0, 0)):
-    spaced = F.pad(input[..., None, :, None], (0, up - 1, 0, 0, 0, up - 1)).flatten(4).flatten(2, 3)
+    (up_x, up_y), down = _pair(up), _pair(down)[::-1]
+    spaced = F.pad(input[..., None, :, None], (0, up_x - 1, 0, 0, 0, up_y - 1))
+    padded = F.pad(spaced.flatten(4).flatten(2, 3), [*pad, *pad][:4])
     taps = kernel.flip(0, 1).expand(input.shape[1], 1, -1, -1)
-    return F.conv2d(F.pad(spaced, [*pad, *pad]), taps, stride=down, groups=len(taps))
+    return F.conv2d(padded, taps, stride=down, groups=len(taps))
 
 
 def bilateral_blur(

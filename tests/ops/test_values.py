@@ -87,6 +87,18 @@ def test_levels_that_cannot_be_checked_give_nan(shapes, device):
     assert out.isnan().all()
 
 
+def test_attention_has_the_dtype_of_its_values():
+    value, *rest = moved(attention().arguments(), dtype=torch.float32)
+    assert ht.ops.ms_deform_attn(value.bfloat16(), *rest).dtype == torch.bfloat16
+
+
+def test_a_scan_of_no_steps():
+    u, B = torch.rand(2, 4, 0, requires_grad=True), torch.rand(2, 3, 0)
+    out, last = ht.ops.selective_scan(u, u, -torch.rand(4, 3), B, B, return_last_state=True)
+    assert out.shape == (2, 4, 0) and torch.equal(last, torch.zeros(2, 4, 3))
+    assert torch.autograd.grad(out.sum() + last.sum(), u)[0].shape == u.shape
+
+
 def test_a_nan_point_is_not_passed_over():
     x, y = torch.rand(1, 3, 2), torch.rand(1, 4, 2)
     y[0, 2, 0] = math.nan
