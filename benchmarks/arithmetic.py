@@ -14,7 +14,7 @@ import halide_torch as ht
 from .race import print_table, race
 
 Contenders = dict[str, Callable[[], object]]
-COLUMNS = ("ours", "eager", "torch.compile", "torch.add(out=)")
+COLUMNS = ("ours", "eager", "torch.compile")
 
 
 def eager_add(a: Tensor, b: Tensor) -> Tensor:
@@ -26,12 +26,24 @@ def eager_muladd(a: Tensor, b: Tensor, c: Tensor | float) -> Tensor:
 
 
 def add_contenders(a: Tensor, b: Tensor) -> Contenders:
-    out = a + b
     return {
         "ours": partial(ht.add, a, b),
         "eager": partial(torch.add, a, b),
         "torch.compile": partial(torch.compile(eager_add, dynamic=False), a, b),
-        "torch.add(out=)": partial(torch.add, a, b, out=out),
+    }
+
+
+def out_contenders(*shape: int) -> Contenders:
+    a, b, out = (torch.randn(shape) for _ in range(3))
+    return {"ours": partial(ht.add, a, b, out=out), "eager": partial(torch.add, a, b, out=out)}
+
+
+def shapes_in_turn(count: int) -> Contenders:
+    """Each time is that of all the calls."""
+    rows = [torch.randn(size + 1) for size in range(count)]
+    return {
+        "ours": lambda: [ht.add(row, row) for row in rows],
+        "eager": lambda: [torch.add(row, row) for row in rows],
     }
 
 
@@ -67,7 +79,7 @@ def table(title: str, cases: dict[str, Callable[[], Contenders]]) -> None:
 
 
 def large(title: str) -> None:
-    size = 2**24
+    size = 2**24 + 1
     table(
         title,
         {
@@ -103,30 +115,36 @@ def allocation_report() -> None:
 
 
 def main() -> None:
-    def square(dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.randn(512, 512, dtype=dtype)
+    def odd(dtype: torch.dtype = torch.float32, offset: int = 0) -> Tensor:
+        return torch.randn(offset + 517 * 509, dtype=dtype)[offset:].view(517, 509)
 
     table(
         "64 elements",
         {
             "add": lambda: add_contenders(torch.randn(64), torch.randn(64)),
+            "add, out=": lambda: out_contenders(64),
+            "add, 250 shorter and longer shapes in turn": lambda: shapes_in_turn(250),
+            "add, 300 in turn": lambda: shapes_in_turn(300),
             "muladd": lambda: muladd_contenders(64),
             "muladd, c a number": lambda: muladd_contenders(64, c=0.5),
             "muladd, forward and backward": lambda: muladd_contenders(64, backward=True),
         },
     )
     table(
-        "2^18 elements",
+        "517x509 elements",
         {
-            "add": lambda: add_contenders(square(), square()),
-            "muladd": lambda: muladd_contenders(2**18),
-            "add, float16": lambda: add_contenders(square(torch.half), square(torch.half)),
-            "add, bfloat16": lambda: add_contenders(square(torch.bfloat16), square(torch.bfloat16)),
-            "add, row broadcast": lambda: add_contenders(square(), torch.randn(512)),
-            "add, column broadcast": lambda: add_contenders(square(), torch.randn(512, 1)),
-            "add, both transposed": lambda: add_contenders(square().t(), square().t()),
-            "add, one transposed": lambda: add_contenders(square(), square().t()),
-            "add, `[:, ::2]`": lambda: add_contenders(*torch.randn(2, 512, 1024)[..., ::2]),
+            "add": lambda: add_contenders(odd(), odd()),
+            "add, 100,001 elements": lambda: add_contenders(*(torch.randn(100_001) for _ in "ab")),
+            "add, out=": lambda: out_contenders(517, 509),
+            "muladd": lambda: muladd_contenders(517 * 509),
+            "add, float16": lambda: add_contenders(odd(torch.half), odd(torch.half)),
+            "add, bfloat16": lambda: add_contenders(odd(torch.bfloat16), odd(torch.bfloat16)),
+            "add, unaligned": lambda: add_contenders(odd(offset=1), odd(offset=3)),
+            "add, row broadcast": lambda: add_contenders(odd(), torch.randn(509)),
+            "add, column broadcast": lambda: add_contenders(odd(), torch.randn(517, 1)),
+            "add, both transposed": lambda: add_contenders(odd().t(), odd().t()),
+            "add, one transposed": lambda: add_contenders(odd(), torch.randn(509, 517).t()),
+            "add, `[:, ::2]`": lambda: add_contenders(*torch.randn(2, 517, 1018)[..., ::2]),
         },
     )
     large("2^24 elements")

@@ -185,6 +185,28 @@ CASES = {
         [rivals.unit_vectors],
         10**6 * 13,
     ),
+    "odd chain of six stencils": Case(
+        imaging_formulas.diffusion,
+        lambda: [uniform(1, 3, 1021, 1031)],
+        "1x3x1021x1031",
+        [rivals.diffusion],
+        3 * 1021 * 1031 * 6 * 10,
+    ),
+    "odd RMS norm": Case(
+        formulas.rms_norm,
+        lambda: [normal(2039, 2053), normal(2053), 1e-6],
+        "2039x2053",
+        [rivals.rms_norm],
+        2039 * 2053 * 4,
+    ),
+    "odd chamfer distance": Case(
+        formulas.chamfer_distance,
+        lambda: [normal(3, points, 3) for points in (2039, 2053)],
+        "3x2039x3 and 3x2053x3",
+        [rivals.chamfer_distance, rivals.chamfer_by_products],
+        3 * 2039 * 2053 * 10,
+        passes=1,
+    ),
     **{
         f"pyramid of {levels} levels": Case(
             formulas.pyramid(levels), lambda: [uniform(3, 1024, 1024)], "3x1024x1024"
