@@ -7,10 +7,14 @@ SOURCES := pyproject.toml setup.py CMakeLists.txt build_ops.py \
 	$(shell find generators halide_torch -name '*.py' -o -name '*.cpp' -o -name '*.h' -o -name '*.in')
 CXX_FILES := $(shell find halide_torch tests tools examples -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint test-originals benchmark wheels matrix sanitize test-windows
+.PHONY: demo quick test lint test-originals benchmark wheels matrix sanitize test-windows
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/train.py
+
+quick: $(VENV)/installed-for-tests
+	$(BIN)/python -m pytest -n 2 -m "not cuda and not compiler"
+	$(BIN)/python -m pytest -n 2 -m "not cuda" tests/compiler/test_random_programs.py
 
 test: $(VENV)/installed-for-tests
 	$(BIN)/python -m pytest -n 2 -m "not cuda"
