@@ -1,16 +1,17 @@
-"""PyTorch operators from Halide generators."""
+"""PyTorch operators from plain functions and from Halide generators."""
 
 import importlib as _importlib
 import importlib.util as _importlib_util
 import sys as _sys
 import typing as _typing
 
+from . import lang
 from ._compiler.errors import BuildError
 from ._decorator import cpp_generator, operator
 from ._version import VERSION as __version__  # noqa: F401
 
 __all__ = ["AddFunction", "MulAddFunction", "add", "check", "imaging", "mul", "muladd", "nn"]
-__all__ += ["BuildError", "cpp_generator", "explain", "operator", "ops", "tune"]
+__all__ += ["BuildError", "cpp_generator", "explain", "lang", "operator", "ops", "tune"]
 
 _NOT_BUILT = (
     f"halide_torch was imported from {__path__[0]}, which holds no compiled extension. In a "

@@ -26,8 +26,8 @@ def operator(
     origin: Mapping[str, Sequence[int]] | None = None,
     autocast: object = None,
     memory_format: object = None,
-) -> Callable[[type], "Operator"]:
-    """Turns a Halide generator into a PyTorch operator, compiled on first use.
+) -> Callable[[Any], "Operator"]:
+    """Turns a function or a Halide generator into a PyTorch operator, compiled on first use.
 
     Args:
         signature: The buffers' shapes in torch's order, such as `"x[N, H] -> out[N, H // 2]"`,
@@ -64,7 +64,7 @@ def operator(
 
     options = Options(defaults or {}, list(variants or ()), origin or {}, autocast, memory_format)
 
-    def decorate(generator: type) -> Any:
+    def decorate(generator: Any) -> Any:
         declaration = declare(
             generator, parsed, backward, schedule, dtypes, sources, libraries, options
         )

@@ -27,7 +27,8 @@ def check(
     """Tests `op(*args)`, prints a table of the results, and raises AssertionError on a failure.
 
     It runs opcheck and gradcheck, and tries odd sizes and memory layouts. With a `reference`
-    that takes the same arguments, it compares values and gradients with that too.
+    that takes the same arguments, it compares values and gradients with that too. For a function
+    with no random numbers, `op.eager` is the default.
     """
     if not isinstance(op, Operator):
         raise TypeError(f"check: expected an operator from @ht.operator, got {op!r}")
@@ -88,6 +89,9 @@ class _Checker:
         operands, self.scalars = self.member.split(values)
         self.tensors = [tensor.detach() for tensor in as_tensors(self.member, operands)[0]]
         self.sizes = describe_results(self.spec, self.tensors, self.scalars).sizes
+
+        if expected is None and op._is_function and self.spec == self.spec.public:
+            expected = op.eager
 
         def as_it_was_called(*arguments: Any) -> Any:
             assert expected

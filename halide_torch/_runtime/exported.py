@@ -54,6 +54,8 @@ def define_former_names(
 
     Returns a function that adds the names of one member of the family.
     """
+    if declaration.is_function:  # 0.2 had none.
+        return lambda _: None
     _definitions[number := _signature_hash(declaration)] += 1
     namespace = f"halide_torch_{number:08x}" + f"_{_definitions[number]}" * (
         _definitions[number] > 1

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from .._spec.operators import Argument, Constant, OperatorSpec
 from .._spec.variants import checked_parameters, subsets
 from . import torch_internals as internals
-from .dispatch.definition import define_front
+from .dispatch.definition import define_front, packed
 from .dispatch.function import function_base
 from .dispatch.operands import as_tensors, call_with_operands
 from .dispatch.random_keys import random_keys
@@ -37,7 +37,7 @@ _registering = threading.RLock()
 
 
 class Operator:
-    """Takes the generator's inputs, by position or by name, and its GeneratorParams by name.
+    """Takes its inputs by position or by name, and its constants (GeneratorParams) by name.
 
     Attributes:
         op: The `torch.ops` overload.
@@ -96,6 +96,13 @@ class Operator:
         ):
             return member.call(*values)
         return call_with_operands(member, values, out)
+
+    def eager(self, /, *arguments: Any, **named: Any) -> Any:
+        """Runs the operator's function at once, on whole tensors, with torch's own kernels.
+
+        It is for debugging and as a reference: `print` and `pdb` show tensors inside the function.
+        """
+        return packed(self._eager(*self._bind(arguments, named)))
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         """So that help() takes it for a function."""
@@ -191,6 +198,11 @@ class Operator:
     ) -> list[list[torch.Tensor]] | None:
         """Each call's outputs with no schedule at all."""
         return None
+
+    _is_function = False
+
+    def _eager(self, member: Registration, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        raise TypeError(f"{self.__name__}.eager: it needs the function that was under @ht.operator")
 
     def _explain(self, member: Registration, arguments: Sequence[Any]) -> str:
         raise TypeError(f"explain: {self.__name__} {_NO_FORMULA}")

@@ -19,7 +19,9 @@ from .._compiler.frontend.declaration import Declaration
 from .._spec.operators import Argument, Constant, mask_of
 from .._spec.sizes import Specialties
 from . import exported
+from .dispatch.operands import as_tensors
 from .dispatch.registration import Registration
+from .eager import run_eagerly
 from .execute.batches import flattened
 from .execute.call import META, Call
 from .execute.compiled import CompiledKernels, specialized
@@ -65,6 +67,15 @@ def passes_of(member: Registration, arguments: Sequence[Any]) -> list[tuple[Kern
 
 class _DeclaredOperator(Operator):
     _declaration: Declaration
+
+    def _eager(self, member: Registration, arguments: Sequence[Any]) -> list[Tensor]:
+        if not self._is_function:
+            return super()._eager(member, arguments)
+        operands, scalars = member.split(arguments)
+        tensors, dtype = as_tensors(member, operands)
+        results = run_eagerly(self._declaration.generator, member.spec, tensors, scalars)
+        pairs = zip(results, member.spec.outputs, strict=True)
+        return [result if output.dtype else result.to(dtype) for result, output in pairs]
 
     def _explain(self, member: Registration, arguments: Sequence[Any]) -> str:
         requests, calls = zip(*passes_of(member, arguments), strict=True)
@@ -152,15 +163,19 @@ def define(declaration: Declaration) -> Operator:
 
     def register_for_programs() -> None:
         """The first call reads the formula again, since what it uses may be defined later."""
-        members = list(map(_registration, identified(declaration.family(), _SECONDS_TO_READ)))
+        try:
+            family = identified(declaration.family(), _SECONDS_TO_READ)
+        except Exception:  # The first call reports what is wrong with a function.
+            return
+        members = list(map(_registration, family))
         defaults = (m for m in members if m.spec.parameters == declaration.spec.parameters)
         by_absent = {member.spec.absent: member for member in defaults}
         operator._op_over(lambda absent: by_absent[tuple(absent)])
 
-    written = declaration.generator.__base__
+    written = declaration.written
     names = written.__module__, written.__qualname__, written.__doc__
     operator = _DeclaredOperator(declaration.spec, register, name_front, *names)
-    operator._declaration = declaration
+    operator._declaration, operator._is_function = declaration, declaration.is_function
     add_former_names = exported.define_former_names(declaration, operator)
     exported.once_programs_can_be_loaded(register_for_programs)
     return operator

@@ -1,4 +1,4 @@
-"""The signature language: `image[..., H, W], bias[W]? -> out[..., H // 2, W * k]`."""
+"""The signature language: `image[..., H, W], mask[W]?:bool -> out[..., H // 2, W * k]`."""
 
 import ast
 import functools
@@ -11,6 +11,7 @@ from .operators import POINTWISE
 
 Buffers: TypeAlias = dict[str, tuple[str, ...]]
 
+_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 _ARITHMETIC = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -31,6 +32,7 @@ class Signature:
         self._symbols: set[str] = set()
         self.batched: set[str] = set()  # Buffers whose dimensions come after `...`.
         self.optional: set[str] = set()
+        self.dtypes: dict[str, str] = {}
         self.unbound: dict[str, int] = {}  # Names in the outputs that no input has, with columns.
         self.inputs = self._parse_side(0, arrow, is_input=True) if arrow else {}
         self.outputs = self._parse_side(arrow + 2, len(text), is_input=False)
@@ -82,6 +84,10 @@ class Signature:
             if rest.startswith("?") and is_input:
                 self.optional.add(name)
                 rest = rest[1:].lstrip()
+            if written := re.match(r":\s*(\w*)\s*", rest):
+                if written[1] not in _DTYPES:
+                    self.fail(f"expected a dtype among {', '.join(_DTYPES)}", end - len(rest) + 1)
+                self.dtypes[name], rest = written[1], rest[written.end() :]
             if not rest:
                 return buffers
             if not rest.startswith(","):

@@ -11,8 +11,8 @@ from ..ir.expr import Expr, Operand, apply, cast, const, select
 
 Partials: TypeAlias = Sequence["Operand | None"]
 
-# Their results are constant between steps.
-STEPS = ("floor", "ceil", "round", "trunc")
+# Their results are constant between steps, or are declared to be.
+STEPS = ("floor", "ceil", "round", "trunc", "detach")
 
 
 def only(condition: Expr, slope: Operand, like: Expr) -> Expr:
@@ -39,7 +39,7 @@ def _or_threshold(split: Callable[..., Partials]) -> Callable[..., Partials]:
     """Against a constant, Halide's max is relu, which passes nothing at a tie."""
 
     def rule(y: Expr, a: Expr, b: Expr) -> Partials:
-        if "const" not in (a.op, b.op):
+        if {a.op, b.op}.isdisjoint(("const", "detach")):
             return split(y, a, b)
         return only(~y.equals(b), 1, y), only(~y.equals(a), 1, y)
 
@@ -83,7 +83,7 @@ RULES: dict[str, Callable[..., Partials]] = {
     "sub": lambda y, a, b: (1, -1),
     "mul": lambda y, a, b: (b, a),
     "div": lambda y, a, b: (1 / b, -(y / b)),
-    "mod": lambda y, a, b: (1, -apply("floor", a / b)),
+    "mod": lambda y, a, b: (1, -apply("round", (a - y) / b)),
     "select": lambda y, condition, a, b: (None, only(condition, 1, y), only(~condition, 1, y)),
     "mux": _mux,
     "lerp": _lerp,
@@ -100,6 +100,8 @@ RULES: dict[str, Callable[..., Partials]] = {
     "fast_inverse": lambda y, a: (-(y * y),),
     "fast_inverse_sqrt": lambda y, a: (y * y * y * -0.5,),
     "erf": lambda y, a: (apply("torch_exp", -(a * a)) * (2 / math.sqrt(math.pi)),),
+    "log1p": lambda y, a: (1 / (1 + a),),
+    "expm1": lambda y, a: (y + 1,),
     "tan": lambda y, a: (1 + y * y,),
     "tanh": lambda y, a: (1 - y * y,),
     "sinh": lambda y, a: (apply("cosh", a),),

@@ -186,7 +186,7 @@ def describe(
     """Adds their specs, and the Programs from which any other kernel can be compiled."""
     manifest.operators += [member.spec for member in members]
     manifest.self_scheduled += [member.spec.key for member in members if not member.is_free_form]
-    manifest.docs |= {m.spec.key: doc for m in members if (doc := m.generator.__base__.__doc__)}
+    manifest.docs |= {m.spec.key: doc for m in members if (doc := m.written.__doc__)}
     portable = [member for member in members if not member.sources]
     jobs = [(m.spec.key, functools.partial(_programs, m, host)) for m in portable]
     for member, programs in zip(portable, run_all("reading", jobs, workers), strict=True):

@@ -47,6 +47,7 @@ def identified(
 ) -> list[Declaration]:
     """With their digests and their hidden inputs. One that cannot be read matches no other."""
     prepare_to_read()
+    declarations = [declaration.traced() for declaration in declarations]
     jobs = [functools.partial(identity_of, declaration) for declaration in declarations]
     outcomes = dict(run_isolated(jobs, time_limit=seconds))
     found = (outcomes[index] for index in range(len(jobs)))

@@ -179,13 +179,17 @@ class Translator:
             return hl.reinterpret(
                 zero.type(), hl.reinterpret(word, args[0] * args[1]) ^ hl.cast(word, self._zero)
             )
-        if e.op == "promise":
+        if e.op in ("promise", "detach"):
             return args[0]
+        if e.op in ("log1p", "expm1", "erf"):
+            return getattr(float_math, e.op)(*args)
         if e.op in vector_math.FUNCTIONS and e.type == "float32" and not self._on_gpu:
             return vector_math.FUNCTIONS[e.op](*args)
         if e.op in _EXTREMES:
             # A constant goes second, where it needs no test for NaN.
             (_, a), (last, b) = sorted(zip(e.args, args, strict=True), key=_is_number)
+            if all(arg.data for arg in e.args) and not float_math.is_a_number(last):
+                return float_math.extreme_of_data(e.op, a, b)
             return _EXTREMES[e.op](a, b, float_math.is_a_number(last))
         if e.op == "clamp":
             low, high = map(float_math.is_a_number, e.args[1:])

@@ -7,7 +7,7 @@ from typing import Any
 import halide as hl
 
 from ..frontend.math import abs as magnitude
-from ..frontend.math import constant
+from ..frontend.math import constant, exp, log
 from ..ir.expr import Expr
 
 _LOG2_SERIES = [2 / math.log(2) / (2 * k + 1) for k in range(6)]
@@ -18,18 +18,18 @@ _BITS_A_STEP = 28  # A quotient this long times a float32 is exact in float64.
 
 def maximum(a: Any, b: Any, b_is_a_number: bool) -> Any:
     """Halide's own gives its second operand if either is NaN."""
-    return hl.max(b, a) if b_is_a_number else _or_nan_of(b, hl.max(b, a))
+    return hl.max(b, a) if b_is_a_number else hl.select(hl.is_nan(b), b, hl.max(b, a))
 
 
 def minimum(a: Any, b: Any, b_is_a_number: bool) -> Any:
-    return hl.min(b, a) if b_is_a_number else _or_nan_of(b, hl.min(b, a))
+    return hl.min(b, a) if b_is_a_number else hl.select(hl.is_nan(b), b, hl.min(b, a))
 
 
-def _or_nan_of(x: Any, otherwise: Any) -> Any:
-    """A float of all ones is NaN. As a select, it costs shuffles of the mask under AVX2."""
-    word = hl.Int(otherwise.type().bits())
-    ones = hl.select(hl.is_nan(x), hl.cast(word, -1), hl.cast(word, 0))
-    return hl.reinterpret(otherwise.type(), hl.reinterpret(word, otherwise) | ones)
+def extreme_of_data(op: str, a: Any, b: Any) -> Any:
+    """Twice as fast under AVX2, but Halide finds no bounds for it. A float of all ones is NaN."""
+    word = hl.Int(b.type().bits())
+    ones = hl.select(hl.is_nan(b), hl.cast(word, -1), hl.cast(word, 0))
+    return hl.reinterpret(b.type(), hl.reinterpret(word, getattr(hl, op)(b, a)) | ones)
 
 
 def is_a_number(e: Expr) -> bool:
@@ -85,6 +85,32 @@ def _exp2(x: Any) -> Any:
     rounded = x + hl.f64(_ROUNDER)
     scale = hl.reinterpret(hl.Float(64), (_word(rounded) + 1023) << 52)
     return _polynomial(x - (rounded - hl.f64(_ROUNDER)), _EXP2_SERIES) * scale
+
+
+def log1p(x: Any) -> Any:
+    """The ratio undoes the rounding of `1 + x`."""
+    rounded = 1 + x
+    corrected = log(rounded) * (x / (rounded - 1))
+    return hl.select((rounded == 1) | (x == constant(math.inf, x)), x, corrected)
+
+
+def expm1(x: Any) -> Any:
+    grown = exp(x)
+    corrected = (grown - 1) * (x / log(grown))
+    return hl.select(grown == 1, x, magnitude(x) < 1, corrected, grown - 1)
+
+
+def erf(x: Any) -> Any:
+    """Halide's own is for float32 alone, and gives NaN for a large argument."""
+    near = minimum(maximum(x, constant(-6, x), True), constant(6, x), True)
+    if x.type().bits() == 32:
+        return hl.erf(near)
+    # No term of this series is negative, so none cancels.
+    total = hl.f64(1)
+    for odd in range(241, 1, -2):
+        total = 1 + total * (near * near) * hl.f64(2 / odd)
+    value = total * near * hl.exp(near * near * -1) * hl.f64(2 / math.sqrt(math.pi))
+    return hl.select(x > hl.f64(5.9), hl.f64(1), x < hl.f64(-5.9), hl.f64(-1), value)
 
 
 def remainder(a: Any, b: Any, known: float | None) -> Any:

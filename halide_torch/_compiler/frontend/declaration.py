@@ -1,5 +1,6 @@
 """Checks what `@ht.operator` was given, and turns it into a spec."""
 
+import inspect
 import keyword
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,8 +24,11 @@ from ..._spec.operators import (
 from ..._spec.signature import Signature
 from ..._spec.variants import checked_parameters, subsets, variant_spec
 from ..build.schedule_files import TunedSchedule, read_schedules
+from ..ir.program import Program
 from . import hooks
-from .dtypes import TYPES
+from .dtypes import TYPES, computed_in
+from .functions.declaration import arguments_of
+from .functions.tracer import trace
 from .options import Options, autocast_name, checked_origins, preserves_format, with_defaults
 
 # With the devices for which each can schedule.
@@ -51,7 +55,7 @@ class Partials:
 @dataclass(frozen=True)
 class Declaration:
     spec: OperatorSpec
-    generator: Any
+    generator: Any  # Or a plain function.
     backward: Any  # A generator, or None.
     schedule: str | None
     sources: tuple[Path, ...]
@@ -63,11 +67,28 @@ class Declaration:
     programs: Mapping[ProgramId, str] = field(default_factory=dict)  # In place of the generators.
     origins: Origins = ()
     identity: str = ""  # See build/identity.py.
+    traces: Mapping[str, Program] = field(default_factory=dict)  # Of a function, by dtype.
 
     @staticmethod
     def of_package(spec: OperatorSpec, programs: Mapping[ProgramId, str]) -> "Declaration":
         backward = spec.gradient == "manual" or None
         return Declaration(spec, None, backward, None, (), (), programs=programs)
+
+    @property
+    def is_function(self) -> bool:
+        return inspect.isfunction(self.generator)
+
+    @property
+    def written(self) -> Any:
+        """The user's own function or class."""
+        return self.generator if self.is_function else self.generator.__base__
+
+    def traced(self) -> "Declaration":
+        """Runs a function here and now: torch can hang in the child processes that compile."""
+        if not self.is_function:
+            return self
+        dtypes = sorted({computed_in(dtype) for dtype in self.spec.dtypes})
+        return replace(self, traces={d: trace(self.generator, self.spec.public, d) for d in dtypes})
 
     @property
     def with_every_input(self) -> OperatorSpec:
@@ -126,10 +147,16 @@ def declare(
     hooks.allow_redefinition(generator)
     hooks.allow_redefinition(hand_written)
 
-    _check_generator(generator, "@ht.operator goes above @hl.generator, and")
-    name = (hooks.generator_name(generator) or "").rpartition(".")[2]
+    if is_function := inspect.isfunction(generator):
+        name = generator.__name__
+        _check_options_for_a_function(name, schedule, sources, options)
+    else:
+        _check_generator(
+            generator, "@ht.operator takes a function; or it goes above @hl.generator, and"
+        )
+        name = (hooks.generator_name(generator) or "").rpartition(".")[2]
     if not (name.isidentifier() and name.isascii()) or keyword.iskeyword(name):
-        raise ValueError(f"the generator's name must be an identifier, got {name!r}")
+        raise ValueError(f"an operator's name must be an identifier, got {name!r}")
     tuned: list[TunedSchedule] = []
     if isinstance(schedule, os.PathLike):
         (file,), schedule = _paths(generator, [schedule], "schedule"), None
@@ -138,9 +165,12 @@ def declare(
         choices = ", ".join(map(repr, (None, "manual", *AUTOSCHEDULERS)))
         raise ValueError(f"{name}: schedule must be one of {choices} or a Path, got {schedule!r}")
 
-    inputs, outputs = _arguments(generator, signature)
-    inputs = with_defaults(name, inputs, options.defaults)
-    parameters = hooks.generator_parameters(generator)
+    if is_function:
+        inputs, outputs, parameters, defaults = arguments_of(generator, signature)
+    else:
+        inputs, outputs = _arguments(generator, signature)
+        parameters, defaults = hooks.generator_parameters(generator), {}
+    inputs = with_defaults(name, inputs, defaults | dict(options.defaults))
     ints = {a.name for a in inputs if a.python_type == "int"}
     for symbol, column in signature.unbound.items():
         if symbol not in ints and type(parameters.get(symbol)) is not int:
@@ -179,7 +209,19 @@ def declare(
 
 
 def _overload(generator: Any) -> str:
-    return str(vars(generator.__base__).get("_overload", ""))
+    return str(vars(getattr(generator, "__base__", generator)).get("_overload", ""))
+
+
+def _check_options_for_a_function(
+    name: str, schedule: object, sources: Iterable[object], options: Options
+) -> None:
+    given = {
+        'schedule="manual"': schedule == "manual",
+        "sources": sources,
+        "origin": options.origin,
+    }
+    for option in (option for option, value in given.items() if value):
+        raise TypeError(f"{name}: {option} is for a Halide generator, and this is a function")
 
 
 def _check_generator(generator: Any, context: str) -> None:
@@ -216,6 +258,8 @@ def _arguments(
             problem = f"'{name}' has {len(dims)} dimensions here and {rank} in the generator"
             signature.fail(problem, name)
         dtype = None if halide_type is None else _dtype_of(name, halide_type, dims is None)
+        if signature.dtypes.get(name, dtype) != dtype:
+            signature.fail(f"the generator declares '{name}' as {dtype}", name)
         is_output = isinstance(member, hl.OutputBuffer)
         argument = Argument(
             name, dims, dtype, name in signature.batched, name in signature.optional
@@ -267,7 +311,8 @@ def _check_backward(backward: Any, spec: OperatorSpec) -> None:
 
 def folder_of(generator: Any) -> Path:
     """Relative paths start at the file that defines it."""
-    return Path(getattr(generator, "_file", generator.generate.__code__.co_filename)).parent
+    code = getattr(generator, "generate", generator).__code__
+    return Path(getattr(generator, "_file", code.co_filename)).parent
 
 
 def _paths(generator: Any, names: Iterable[str | os.PathLike[str]], kind: str) -> tuple[Path, ...]:

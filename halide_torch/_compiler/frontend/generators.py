@@ -6,9 +6,10 @@ from typing import Any
 
 import halide as hl
 
-from ..._spec.operators import Argument, OperatorSpec, mask_of
+from ..._spec.operators import DRAWN_KEYS, Argument, OperatorSpec, mask_of
 from ..codegen import targets
 from ..errors import BuildError, Refusal
+from ..ir.batching import batched
 from ..ir.expr import Expr, walk
 from ..ir.intervals import Analysis
 from ..ir.normalize import normalize, with_zeros_for, without_float16
@@ -146,6 +147,8 @@ def as_written(
     """Before it is normalized."""
     spec = written_spec(declaration.spec, backward)
     interface = Interface(spec, dtypes.computed_in(dtype), rank)
+    if declaration.is_function and not backward:
+        return _of_trace(declaration.traces[interface.dtype], interface)
     done = run(declaration, backward, interface, target)
 
     # A Func that holds a requirement's expressions takes them into the serialized pipeline.
@@ -180,6 +183,12 @@ def as_written(
     if absent:
         program = with_zeros_for(program, absent)
     return Formula(program, any(map(_is_scheduled, pipeline.funcs)), frozenset(keys.used))
+
+
+def _of_trace(program: Program, interface: Interface) -> Formula:
+    for dimension in interface.dims(interface.spec.outputs[0])[::-1] * interface.spec.pointwise:
+        program = batched(program, dimension, program.inputs)
+    return Formula(program, scheduled=False, keys=frozenset(program.inputs.keys() & {DRAWN_KEYS}))
 
 
 def _carried(declaration: Declaration, backward: bool, dtype: str, target: Any) -> Program:

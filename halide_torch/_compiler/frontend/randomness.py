@@ -11,11 +11,11 @@ import halide as hl
 
 from ..._spec.operators import DRAWN_KEYS, ITEM_NUMBERS, OperatorSpec
 from ..errors import BuildError
-from ..ir.expr import Expr, apply, cast, const, is_const, load, replace, select, transform
+from ..ir.expr import Expr, const, is_const, load, replace, select, transform
+from .hashing import keyed
 
 NO_SEED = "halide_torch_no_seed"
 _LAST_COEFFICIENT = 576942909  # Of the polynomial in Halide's Random.cpp.
-_MIXERS = ((16, 0x21F0AAAD), (15, 0x735A2D97))  # From Chris Wellons's search for hash functions.
 
 
 def functions() -> dict[str, Callable[..., Any]]:
@@ -55,8 +55,7 @@ class Keys:
         key = load(name, index, "int64")
         # A pointwise operator's coordinates mean nothing, but there each element has a key.
         word = transform(replace(word, dict.fromkeys(index, const(0))), _without_mark)
-        high = cast("uint32", apply("shift_right", cast("uint64", key), 32))
-        mixed = _mixed(apply("bitwise_xor", _mixed(word + cast("uint32", key)), high))
+        mixed = keyed(word, key)
         return select(key.equals(0), word, mixed) if seed else mixed
 
 
@@ -81,9 +80,3 @@ def _seed_of(last_round: Expr) -> Expr | None:
 
 def _without_mark(e: Expr) -> Expr:
     return const(0) if e.op == "scalar" and e.detail == NO_SEED else e
-
-
-def _mixed(word: Expr) -> Expr:
-    for shift, factor in _MIXERS:
-        word = apply("bitwise_xor", word, apply("shift_right", word, shift)) * factor
-    return apply("bitwise_xor", word, apply("shift_right", word, 15))

@@ -213,7 +213,7 @@ class Analysis:
             return Span(zero, self.least(known[0], known[-1])) if known else ANYWHERE
         if e.op == "cast" and (is_float(e.type) or is_float(e.args[0].type)):
             return Span(*(_lifted(lambda end: cast(zero.type, end), end) for end in a))
-        if e.op in ("require", "print", "likely", "likely_if_innermost"):
+        if e.op in ("require", "print", "likely", "likely_if_innermost", "detach"):
             return a
         return None
 

@@ -13,7 +13,7 @@ THROUGH_CACHE, THROUGH_MEMORY = 4.0, 30.0  # To write an element, or to read it.
 CACHED_ELEMENTS = 1 << 17
 _LEVELS = {1 << 12: 1.0, CACHED_ELEMENTS: 3.0, 1 << 19: 6.0, 1 << 22: THROUGH_MEMORY}
 
-_FREE = ("const", "var", "size", "scalar", "loop", "result", "state", "likely", "promise")
+_FREE = ("const", "var", "size", "scalar", "loop", "result", "state", "likely", "promise", "detach")
 _LIBRARY_CALLS = "tan asin acos atan atan2 sinh cosh asinh acosh atanh"
 _SATURATION = 6
 _WORK = {
@@ -21,7 +21,7 @@ _WORK = {
     **dict.fromkeys(("div", "mod", "sqrt"), 14),
     **dict.fromkeys(("exp", "log", "fast_exp", "fast_log", "fast_sin", "fast_cos", "erf"), 20),
     **dict.fromkeys(("torch_exp", "torch_log", "sigmoid", "pow"), 30),
-    **{"tanh": 50, "sin": 100, "cos": 100},
+    **{"log1p": 50, "expm1": 70, "tanh": 50, "sin": 100, "cos": 100},
     **dict.fromkeys(_LIBRARY_CALLS.split(), 200),
 }
 

@@ -1,0 +1,127 @@
+"""The stages behind lang's reductions, and behind lang.scatter."""
+
+import functools
+from collections.abc import Sequence
+
+from ....lang._evaluator import Reduction
+from ...ir.expr import Expr, apply, cast, const, is_float, node, select
+from ...ir.intervals import first
+from ...ir.program import axes, identity, own
+from ...ir.simplify import simplify, substitute
+from .pointwise import where
+from .scope import Scope
+from .values import Value, as_kind, tracer
+
+_COMBINE = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
+
+
+def reduced(scope: Scope, kind: Reduction, loops: Sequence[Expr], term: Value) -> Value:
+    """`loops` are variables, the innermost first."""
+    if kind == "logsumexp":
+        term = term if is_float(term.kind) else as_kind(term, tracer().dtype)
+        top = _folded(scope, "amax", loops, term.detach())
+        shift = where(top.isinf(), 0, top)
+        return _folded(scope, "sum", loops, (term - shift).exp()).log() + shift  # type: ignore[no-any-return]
+    if kind in ("sum", "prod"):
+        return _folded(scope, kind, loops, term if is_float(term.kind) else as_kind(term, "int64"))
+    if _is_even(scope, loops):
+        scope.require(_count(scope, loops) > 0, f"lang.{kind} needs at least one term.")
+    number = as_kind(term, "uint8") if term.kind == "bool" else term
+    return as_kind(_folded(scope, kind, loops, number), term.kind)
+
+
+def _folded(scope: Scope, kind: Reduction, loops: Sequence[Expr], term: Value) -> Value:
+    if not loops:
+        return term
+    op = _COMBINE[kind]
+    op = f"torch_{op}" if is_float(term.kind) and op in ("min", "max") else op
+    initial = const(1, term.kind) if kind == "prod" else identity(op, term.kind)
+    step = apply(op, own((), term.kind), cast(term.kind, term.expr))
+    return Value(scope.updated(f"lang.{kind}", (), (initial,), loops, (), (step,))[0])
+
+
+def _is_even(scope: Scope, loops: Sequence[Expr]) -> bool:
+    return all(scope.steps[v] == scope.hulls[v] for v in loops)
+
+
+def _count(scope: Scope, loops: Sequence[Expr]) -> Expr:
+    lengths = (apply("max", scope.steps[v].extent, 0) for v in loops)
+    return simplify(functools.reduce(Expr.__mul__, lengths))
+
+
+def best(
+    scope: Scope, caller: str, loops: Sequence[Expr], term: Value, count: int, largest: bool
+) -> tuple[list[Value], list[Value]]:
+    """One pass keeps the best steps in order. Their terms are computed again, for the gradient."""
+    if not _is_even(scope, loops[:-1]):
+        raise TypeError(f"{caller}: only its first lang.range may have ends that vary")
+    if _is_even(scope, loops):
+        scope.require(_count(scope, loops) >= count, f"{caller} needs at least {count} terms.")
+    key = as_kind(term, "uint8" if term.kind == "bool" else term.kind).detach()
+    key_type, width = key.kind, 1 + len(loops)
+    candidate = (cast(key_type, key.expr), *loops)
+    before = [simplify(scope.hulls[v].low - 1) for v in loops]  # Marks a slot that is still empty.
+    slots = [
+        tuple(own((), e.type, rank * width + i) for i, e in enumerate(candidate))
+        for rank in range(count)
+    ]
+    nan_wins = largest or caller == "lang.argmin"
+    beats = [
+        _beats(candidate[0], slot[0], largest, nan_wins) | slot[1].equals(before[0])
+        for slot in slots
+    ]
+    values = []
+    for rank, slot in enumerate(slots):
+        for i, kept in enumerate(slot):
+            new = (
+                select(beats[rank - 1], slots[rank - 1][i], candidate[i]) if rank else candidate[i]
+            )
+            values.append(select(beats[rank], new, kept))
+    initial = (const(0, key_type), *before) * count
+    found = scope.updated(caller, (), initial, loops, (), tuple(values))
+
+    terms, places = [], []
+    for rank in range(count):
+        steps = found[rank * width + 1 : (rank + 1) * width]
+        winner = {v: scope.hulls[v].nearest(step) for v, step in zip(loops, steps, strict=True)}
+        place = const(0)
+        for v in reversed(loops):
+            place = place * scope.steps[v].extent + winner[v] - scope.steps[v].low
+        value = Value(substitute(term.expr, winner), term.kind)
+        if not _is_even(scope, loops):  # There may be too few terms.
+            is_empty = steps[0].equals(before[0])
+            worst = identity("max" if largest else "min", value.expr.type)
+            value = Value(select(is_empty, worst, value.expr), term.kind)
+            place = select(is_empty, const(rank), apply("max", place, 0))
+        terms.append(value)
+        places.append(Value(place, "int64"))
+    return terms, places
+
+
+def _beats(new: Expr, kept: Expr, largest: bool, nan_wins: bool) -> Expr:
+    better = new > kept if largest else new < kept
+    if not is_float(new.type):
+        return better
+    new_is_nan, kept_is_nan = (node("is_nan", "bool", (each,)) for each in (new, kept))
+    return better | (new_is_nan & ~kept_is_nan if nan_wins else kept_is_nan & ~new_is_nan)
+
+
+def scattered(
+    scope: Scope, shape: Sequence[Expr], loops: Sequence[Expr], place: Sequence[Expr], term: Value
+) -> Value:
+    """In terms of the axes. `shape`, `loops` and `place` have the innermost first."""
+    kind = term.kind if is_float(term.kind) else "int64"
+    box, inner = tuple(map(first, shape)), axes(len(shape))
+    # A loop that is the index of a whole axis becomes that axis, where no two steps collide.
+    pure = {
+        index: axis
+        for index, axis, span in zip(place, inner, box, strict=True)
+        if index in loops and scope.steps[index] == span
+        if not any(index in end.variables for v in loops for end in scope.steps[v])
+        if not any(index in other.variables for other in place if other is not index)
+        if place.count(index) == 1
+    }
+    index = tuple(substitute(each, pure) for each in place)
+    total = own(index, kind) + cast(kind, substitute(term.expr, pure))
+    rest = [v for v in loops if v not in pure]
+    return Value(scope.updated("lang.scatter", box, (const(0, kind),), rest, index, (total,))[0])
