@@ -32,7 +32,7 @@ def stepper(case: Case, arguments: Sequence[Any]) -> Callable[[Any], list[Tensor
     return step
 
 
-def _check(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
+def check_agreement(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
     """On the whole: a sample that rounds into the next cell has another gradient."""
     for value, expected in zip(ours, theirs, strict=True):
         assert (value - expected).abs().mean() <= 1e-3 * expected.abs().mean()
@@ -57,7 +57,7 @@ def row(name: str, case: Case, machine: Machine) -> list[str]:
     written = step(case.op)
     contenders = {"ours": partial(step, case.op)}
     for rival in case.rivals:
-        _check(written, step(rival))
+        check_agreement(written, step(rival))
         contenders[f"eager {rival.__name__}"] = partial(step, rival)
         if case.compiles:
             compiled = torch.compile(rival, dynamic=False)

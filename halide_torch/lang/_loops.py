@@ -55,7 +55,8 @@ def filled(name: str, shape: Sequence[Value], element: Callable[..., Value]) -> 
     evaluator = current()
     with opened((0, size) for size in shape) as loops:
         value = evaluator.value(element(*(loop.index for loop in loops)))
-        return Array(name, shape, evaluator.stored(loops, value))[()]
+        array = Array(name, shape, evaluator.stored(loops, value))
+    return array if shape else array[()]
 
 
 def loops_of(caller: str, terms: Any) -> Iterator[tuple[list[Loop], Any]]:

@@ -234,6 +234,11 @@ def pointwise(a, b, mask, slope: float):
     return torch.where(mask, F.silu(a) * b, slope * a)
 
 
+@case("a[...] -> root[...]", lambda: [torch.rand(2, 3) + 1], torch.sqrt)
+def pointwise_iteration(a):
+    return lang.scan(lambda x, t: ((x + a / x) / 2, None), a, 8)[0]
+
+
 @case(
     "a[N] -> out[N]",
     lambda: [randn(7)],

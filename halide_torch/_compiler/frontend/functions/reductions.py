@@ -34,7 +34,6 @@ def _folded(scope: Scope, kind: Reduction, loops: Sequence[Expr], term: Value) -
     if not loops:
         return term
     op = _COMBINE[kind]
-    op = f"torch_{op}" if is_float(term.kind) and op in ("min", "max") else op
     initial = const(1, term.kind) if kind == "prod" else identity(op, term.kind)
     step = apply(op, own((), term.kind), cast(term.kind, term.expr))
     return Value(scope.updated(f"lang.{kind}", (), (initial,), loops, (), (step,))[0])

@@ -1,6 +1,5 @@
 """Runs a function once, on expressions, and collects the stages of its Program."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,7 +68,8 @@ class Tracer:
         self.dtype, self.scope = dtype, Scope()
         self.loops = self.scope.loops
         self.draws = 0  # Calls of lang.rand so far.
-        self.new_mark = itertools.count().__next__
+        self.readers: list[Reader] = []  # Of the arrays made so far.
+        self.known: dict[int, Reader] = {}  # For some still to be made; see scans.py.
 
     def loop(self, start: Any, stop: Any) -> Loop:
         ends = (cast(INDEX, indices.as_integer("lang.range", end)) for end in (start, stop))
@@ -123,7 +123,8 @@ class Tracer:
             point = dict(zip(variables, (i.expr for i in index), strict=True))
             return Value(substitute(element, point), value.kind)
 
-        return read
+        self.readers.append(self.known.pop(len(self.readers), read))
+        return self.readers[-1]
 
     def reduced(self, kind: Reduction, loops: Sequence[Loop], term: Value) -> Value:
         return reductions.reduced(self.scope, kind, _variables(loops), term)
