@@ -7,7 +7,17 @@ from pathlib import Path
 
 import torch
 
-SUITES = ("arithmetic", "calls", "custom", "first_use", "functions", "imaging", "ops", "scheduler", "tuning")
+SUITES = (
+    "arithmetic",
+    "calls",
+    "custom",
+    "first_use",
+    "functions",
+    "imaging",
+    "ops",
+    "scheduler",
+    "tuning",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {SUITES}; all by default")

@@ -11,6 +11,7 @@ import torch
 
 import halide_torch as ht
 from halide_torch import lang
+from halide_torch.lang import Array, Value
 
 from .formula_cases import CASES
 from .race import print_table, race
@@ -18,10 +19,10 @@ from .scheduler import check_agreement, stepper
 
 
 @ht.operator("decay[..., T, D], drive[..., T, D] -> h[..., T, D]")
-def linear_recurrence(decay, drive):
+def linear_recurrence(decay: Array, drive: Array) -> Any:
     T, D = drive.shape
 
-    def step(h, t):
+    def step(h: Array, t: Value) -> Any:
         new = lang.array(D, lambda d: decay[t, d] * h[d] + drive[t, d])
         return new, new
 
@@ -31,14 +32,14 @@ def linear_recurrence(decay, drive):
 @ht.operator(
     "u[..., T, D], dt[..., T, D], A[D, S], B[..., T, S], C[..., T, S], skip[D] -> out[..., T, D]"
 )
-def selective_scan(u, dt, A, B, C, skip):
+def selective_scan(u: Array, dt: Array, A: Array, B: Array, C: Array, skip: Array) -> Any:
     T, (D, S) = u.shape[0], A.shape
 
-    def step(h, t):
-        def state(d, s):
+    def step(h: Array, t: Value) -> Any:
+        def state(d: Value, s: Value) -> Value:
             return (dt[t, d] * A[d, s]).exp() * h[d, s] + dt[t, d] * u[t, d] * B[t, s]
 
-        def output(d):
+        def output(d: Value) -> Value:
             return lang.sum(new[d, s] * C[t, s] for s in lang.range(S)) + skip[d] * u[t, d]
 
         new = lang.array((D, S), state)
@@ -48,7 +49,7 @@ def selective_scan(u, dt, A, B, C, skip):
 
 
 @ht.operator("first[..., C, H, W], second[..., C, H, W] -> out[..., 9, 9, H, W]")
-def correlation(first, second):
+def correlation(first: Array, second: Array) -> Any:
     C, padded = first.shape[0], lang.pad(second)
     return lambda j, i, y, x: lang.sum(
         first[c, y, x] * padded[c, y + j - 4, x + i - 4] for c in lang.range(C)
@@ -56,14 +57,14 @@ def correlation(first, second):
 
 
 @ht.operator("a[..., P, 3], b[..., Q, 3] -> from_a[..., P], from_b[..., Q]")
-def chamfer_distance(a, b):
+def chamfer_distance(a: Array, b: Array) -> Any:
     P, Q = a.shape[0], b.shape[0]
     square = lang.array((Q, P), lambda j, i: sum((a[i, c] - b[j, c]) ** 2 for c in range(3)))
     return lambda i: lang.amin(square[:, i]), lambda j: lang.amin(square[j])
 
 
 @ht.operator("image[..., H, W], taps[4, 4] -> out[..., H // 2, W // 2]")
-def downsample(image, taps):
+def downsample(image: Array, taps: Array) -> Any:
     padded = lang.pad(image)
     return lambda y, x: lang.sum(
         padded[2 * y + j - 1, 2 * x + i - 1] * taps[3 - j, 3 - i]
@@ -73,10 +74,10 @@ def downsample(image, taps):
 
 
 @ht.operator("image[..., C, H, W], flow[..., 2, H, W] -> out[..., C, H, W]")
-def forward_warp(image, flow):
+def forward_warp(image: Array, flow: Array) -> Any:
     C, H, W = image.shape
 
-    def entry(c, y, x, down, right):
+    def entry(c: Value, y: Value, x: Value, down: Value, right: Value) -> Any:
         u, v = x + flow[0, y, x], y + flow[1, y, x]
         column, row = u.floor().long() + right, v.floor().long() + down
         a, b = u - u.floor(), v - v.floor()
@@ -97,14 +98,14 @@ def forward_warp(image, flow):
 
 
 @ht.operator("h[..., D], gain[D] -> out[..., D]")
-def rms_norm(h, gain, eps: float):
+def rms_norm(h: Array, gain: Array, eps: float) -> Any:
     (D,) = h.shape
     scale = torch.rsqrt(lang.sum(h[d] ** 2 for d in lang.range(D)) / D + eps)
     return lambda d: h[d] * scale * gain[d]
 
 
 @ht.operator("scores[..., D] -> out[..., D]")
-def softmax(scores):
+def softmax(scores: Array) -> Any:
     top = lang.amax(scores).detach()
     weight = lang.array(scores.shape, lambda d: (scores[d] - top).exp())
     return lambda d: weight[d] / lang.sum(weight)

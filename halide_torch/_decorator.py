@@ -93,6 +93,6 @@ def cpp_generator(source: str | os.PathLike[str], name: str, **params: Any) -> t
     if not path.is_file():
         raise FileNotFoundError(f"ht.cpp_generator: no such source file: {beside}")
     require_halide()
-    from ._compiler.frontend import cpp_generators
+    from ._compiler.build import cpp_generators
 
     return cpp_generators.cpp_generator(path, name, params, caller)

@@ -4,7 +4,7 @@ from ._compiler.errors import require_halide as _require_halide
 
 _require_halide()
 
-from ._compiler.frontend.math import (  # noqa: E402
+from ._compiler.binding.math import (  # noqa: E402
     abs,
     amax,
     constant,

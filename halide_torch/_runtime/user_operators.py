@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compiler.build import first_use, schedule_files
+from .._compiler.build import first_use, kept_schedules
 from .._compiler.build.explanation import explain_kernels
 from .._compiler.build.identity import identified
 from .._compiler.build.interpreter import plain_values
 from .._compiler.build.kernels import KernelRequest
 from .._compiler.frontend.declaration import Declaration
+from .._spec import schedule_files
 from .._spec.operators import Argument, Constant, mask_of
 from .._spec.sizes import Specialties
 from . import exported
@@ -108,7 +109,7 @@ class _DeclaredOperator(Operator):
         )
         source.restart(replace(source.declaration, tuned=(schedule, *source.declaration.tuned)))
         member.executor.forget_plans()
-        schedule_files.keep(schedule)
+        kept_schedules.keep(schedule)
         if save:
             siblings = self._declaration.family()
             formulas = {

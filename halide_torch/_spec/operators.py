@@ -16,7 +16,7 @@ RELEASED_FORMATS = (1, 3, FORMAT_VERSION)
 HALF_DTYPES = ("float16", "bfloat16")
 FLOATING_DTYPES = (*HALF_DTYPES, "float32", "float64")
 POINTWISE = ("...",)
-# The hidden inputs of a formula with random numbers; see _compiler/frontend/randomness.py.
+# The hidden inputs of a formula with random numbers; see frontend/generators/randomness.py.
 DRAWN_KEYS, ITEM_NUMBERS = "halide_torch_keys", "halide_torch_items"
 # What a kernel says of a call that needs the wide one; see _compiler/ir/widths.py.
 TOO_NARROW = "these sizes and ints are past what its kernel was built for"

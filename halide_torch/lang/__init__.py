@@ -13,8 +13,8 @@ from ._arrays import Array, Value, as_shape, as_tuple
 from ._evaluator import Reduction, current
 from ._loops import Range, filled, loops_of, single_loop_nest
 
-__all__ = ["Array", "amax", "amin", "argmax", "argmin", "array", "logsumexp", "pad", "prod"]
-__all__ += ["rand", "range", "scan", "scatter", "sum", "topk"]
+__all__ = ["Array", "Value", "amax", "amin", "argmax", "argmin", "array", "logsumexp", "pad"]
+__all__ += ["prod", "rand", "range", "scan", "scatter", "sum", "topk"]
 
 _PADDING_MODES = ("constant", "reflect", "replicate", "circular")
 _LARGEST_K = 64  # Each step of topk passes over all that it keeps.

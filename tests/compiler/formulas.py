@@ -35,7 +35,7 @@ def gradients(function, *tensors):
 
 def program_of(op, path=(), dtype="float32"):
     from halide_torch._compiler.autodiff.derivatives import derivative
-    from halide_torch._compiler.frontend.generators import read
+    from halide_torch._compiler.frontend.reading import read
 
     program = read(op._declaration, False, dtype, hl.get_host_target(), 1).program
     return derivative(program, op._declaration.spec, path, False)

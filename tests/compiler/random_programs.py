@@ -114,7 +114,7 @@ def drawn_schedules(seed):
         draw = random.Random(f"{seed} {question}")
         return draw.choice(list(costs)) if draw.random() < 0.5 else min(costs, key=costs.get)
 
-    return mock.patch("halide_torch._compiler.schedule.choices.Choices.pick", pick)
+    return mock.patch("halide_torch._compiler.rewrites.choices.Choices.pick", pick)
 
 
 def kernels_for(exact):

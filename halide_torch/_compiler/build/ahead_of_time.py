@@ -22,10 +22,10 @@ from ..._spec.operators import (
     order_of,
     with_gradients,
 )
-from ..codegen import targets
+from ..binding import targets
 from ..errors import BuildError, Refusal
 from ..frontend.declaration import Declaration
-from ..frontend.generators import read
+from ..frontend.reading import read
 from ..ir.serialization import serialized
 from .cache import Cache, Entry
 from .identity import identified

@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Mapping, Sequence
 
+from ..binding.interface import Interface
 from ..codegen import pipelines
 from ..errors import BuildError, Refusal
-from ..frontend.generators import read
-from ..frontend.interface import Interface
+from ..frontend.reading import read
 from ..ir.estimates import Estimates
-from ..schedule.automatic import automatic_schedule
+from ..schedule.automatic import cpu_schedule, gpu_schedule
 from ..schedule.explanation import explained
 from .isolation import run_isolated
 from .kernels import KernelRequest
@@ -40,5 +40,6 @@ def _lines(request: KernelRequest, sizes: Mapping[str, int]) -> list[str]:
             return ["As the generator schedules it"]
     if not path and (name := declaration.autoscheduler(variant)):
         return [f"As {name} schedules it"]
-    schedule = automatic_schedule(program, setting)
-    return explained(program, schedule, Estimates(sizes), setting.machine.gpu)
+    if setting.machine.gpu:
+        return explained(program, gpu_schedule(program, setting), Estimates(sizes))
+    return explained(program, cpu_schedule(program, setting), Estimates(sizes))

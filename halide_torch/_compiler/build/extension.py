@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..codegen.targets import HOST
+from ..binding.targets import HOST
 from ..errors import BuildError, require_halide
 from .cache import Cache, digest
 

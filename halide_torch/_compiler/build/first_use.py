@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ..._spec.operators import Manifest, order_of
+from ..._spec.schedule_files import TunedSchedule
 from ..errors import BuildError
 from ..frontend.declaration import Declaration
-from ..frontend.generators import prepare_to_read
-from ..schedule.choices import Question
+from ..frontend.generators.running import prepare_to_read
+from ..rewrites.choices import Question
 from .cache import Cache, Entry, digest, open_cache
 from .extern import ExternCode
 from .identity import identity_of
@@ -27,7 +28,6 @@ from .kernels import (
     runtime_name,
 )
 from .linking import SHARED_SUFFIX, Library
-from .schedule_files import TunedSchedule
 
 Candidate: TypeAlias = tuple[Path, dict[str, Question]]
 

@@ -6,9 +6,10 @@ import json
 import uuid
 from collections.abc import Sequence
 
-from ..codegen import targets
+from ..binding import targets
 from ..frontend.declaration import Declaration
-from ..frontend.generators import as_written, prepare_to_read
+from ..frontend.generators.running import prepare_to_read
+from ..frontend.reading import as_written
 from ..ir.printer import program_text
 from .isolation import run_isolated
 

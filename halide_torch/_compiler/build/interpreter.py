@@ -10,11 +10,11 @@ import numpy as np
 from ..._spec.operators import Argument, DerivativePath, order_of
 from ..._spec.signature import evaluate
 from ..autodiff.derivatives import derivative
+from ..binding.interface import Interface
 from ..codegen import pipelines
 from ..errors import BuildError
 from ..frontend.declaration import Declaration
-from ..frontend.generators import read
-from ..frontend.interface import Interface
+from ..frontend.reading import read
 from ..ir.regions import confined
 from .isolation import run_isolated
 

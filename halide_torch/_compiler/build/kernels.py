@@ -14,27 +14,28 @@ import halide as hl
 from ..._spec.operators import KernelId, KernelTraits, Layout, OperatorSpec, mask_of, order_of
 from ..._spec.sizes import Constants, SizeClass
 from ..autodiff.derivatives import derivative
-from ..codegen import pipelines, targets
+from ..binding import targets
+from ..binding.interface import Interface
+from ..codegen import pipelines
 from ..codegen.atomics import refuse_cpu_loops
 from ..codegen.cuda_lowering import lower_for_cuda
 from ..codegen.pipelines import Pipeline
 from ..codegen.pointwise import CPU_RANK, GPU_RANK
 from ..frontend.declaration import Declaration
-from ..frontend.generators import read
-from ..frontend.interface import Interface
-from ..frontend.schedules import GivenSchedule
+from ..frontend.generators.schedules import GivenSchedule
+from ..frontend.reading import read
 from ..ir.estimates import Estimates
 from ..ir.expr import node, size
 from ..ir.layouts import rearranged
 from ..ir.normalize import with_constants
 from ..ir.printer import program_text
 from ..ir.program import Program
+from ..rewrites.choices import Choices, Question
+from ..rewrites.setting import Setting
 from ..schedule.automatic import inline_schedule
-from ..schedule.choices import Choices, Question
-from ..schedule.plan import Setting
 from .cache import Cache, Entry, digest
 from .extern_stages import extern_functions
-from .schedule_files import anything_kept, fingerprint, kept_schedules
+from .kept_schedules import anything_kept, fingerprint, kept_schedules
 
 _HALIDE_VERSION = metadata.version("halide")
 _SCHEDULE_IGNORED = 'the schedule in generate() is not used; pass schedule="manual" to keep it'

@@ -9,7 +9,7 @@ from string import Template
 import halide as hl
 
 from ..._spec.operators import KernelId, KernelTraits, Manifest, Table
-from ..codegen import targets
+from ..binding import targets
 from .cache import Entry
 from .toolchain import run_compiler
 

@@ -14,7 +14,7 @@ from packaging.version import InvalidVersion, Version
 
 from ..._spec.operators import FORMAT_VERSION, KernelId, OperatorSpec
 from ..._version import VERSION
-from ..codegen import targets
+from ..binding import targets
 from ..errors import BuildError, Refusal
 from ..frontend.declaration import Declaration
 from ..frontend.discovery import declarations_in

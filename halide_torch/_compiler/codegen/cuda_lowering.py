@@ -6,7 +6,7 @@ import halide as hl
 
 from ..._spec.operators import KernelTraits
 from ..errors import Refusal
-from ..frontend.schedules import GivenSchedule
+from ..frontend.generators.schedules import GivenSchedule
 from .atomics import mend_cuda_loops
 from .pipelines import Pipeline
 

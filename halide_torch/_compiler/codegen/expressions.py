@@ -6,11 +6,11 @@ from typing import Any
 
 import halide as hl
 
+from ..binding.dtypes import halide_type
+from ..binding.math import abs as magnitude
+from ..binding.math import as_expr, exp, log
 from ..errors import BuildError
-from ..frontend.dtypes import halide_type
-from ..frontend.idioms import FLOAT32_FUNCTIONS, FLOAT_FUNCTIONS
-from ..frontend.math import abs as magnitude
-from ..frontend.math import as_expr, exp, log
+from ..frontend.generators.idioms import FLOAT32_FUNCTIONS, FLOAT_FUNCTIONS
 from ..ir.expr import BOUNDARIES, INDEX, Expr, bits, is_float, limits, walk
 from ..ir.magnitudes import is_exact
 from ..ir.regions import is_tame

@@ -6,8 +6,8 @@ from typing import Any
 
 import halide as hl
 
-from ..frontend.math import abs as magnitude
-from ..frontend.math import constant, exp, log
+from ..binding.math import abs as magnitude
+from ..binding.math import constant, exp, log
 from ..ir.expr import Expr
 
 _LOG2_SERIES = [2 / math.log(2) / (2 * k + 1) for k in range(6)]

@@ -8,17 +8,18 @@ from typing import Any
 
 import halide as hl
 
-from ..frontend.dtypes import halide_type
-from ..frontend.hooks import loaded_together
-from ..frontend.interface import Interface
+from ..binding.dtypes import halide_type
+from ..binding.hooks import loaded_together
+from ..binding.interface import Interface
+from ..ir.costs import work
 from ..ir.expr import Expr, apply, conjuncts, every, is_float, select, walk
 from ..ir.folds import Fold
 from ..ir.intervals import Span
+from ..ir.placement import Placement
 from ..ir.program import Extern, Program, Stage, own
 from ..ir.simplify import constant_of
+from ..ir.stages import stages_of
 from ..ir.widths import Widths
-from ..schedule.costs import work
-from ..schedule.plan import Placement, stages_of
 from .expressions import Translator
 
 GUARD_PREFIX = "halide_torch_guard_"
@@ -108,7 +109,7 @@ class Funcs:
         return defined
 
     def _value(self, values: list[Any], has_tail: bool) -> Any:
-        if has_tail and self._placement.scalar_tail:  # Halide cannot mask a promise.
+        if has_tail and not self._placement.masks_its_tail:  # Halide cannot mask a promise.
             type_ = values[0].type()
             values[0] = hl.unsafe_promise_clamped(values[0], type_.min(), type_.max())
         return _packed(values)

@@ -17,13 +17,13 @@ from typing import Any
 import halide as hl
 
 from ..._spec.operators import DRAWN_KEYS, ITEM_NUMBERS, Origins
+from ..binding.flatbuffer import Slot, Table
 from ..errors import BuildError
-from ..frontend.expressions import ExpressionReader, type_of
-from ..frontend.flatbuffer import Slot, Table
-from ..frontend.generators import Run
-from ..frontend.idioms import recognized
-from ..frontend.randomness import Keys
-from ..frontend.splicing import Splicer
+from ..frontend.generators.expressions import ExpressionReader, type_of
+from ..frontend.generators.idioms import recognized
+from ..frontend.generators.randomness import Keys
+from ..frontend.generators.running import Run
+from ..frontend.generators.splicing import Splicer
 from ..ir.expr import INDEX, Expr, const, is_float, load, node, replace, transform, var, walk
 from ..ir.intervals import ANYWHERE, Analysis, Span
 from ..ir.magnitudes import UNKNOWN, Magnitude, Magnitudes, is_exact
@@ -31,7 +31,7 @@ from ..ir.printer import expression_text
 from ..ir.regions import is_tame, tamed
 from ..ir.simplify import simplify
 from ..ir.widths import Widths
-from ..schedule.running_sums import additive_part
+from ..rewrites.running_sums import additive_part
 from .expressions import Translator
 
 _AS_DATA = "as data"  # A load of this name is its one argument, about which nothing is known.

@@ -11,22 +11,24 @@ import numpy as np
 
 from ..._spec.operators import Origins, Table
 from ..._spec.signature import evaluate
-from ..frontend import dtypes, hooks
+from ..binding import dtypes, hooks
+from ..binding.interface import Interface
+from ..cpu.directives import apply_cpu_schedule
 from ..frontend.declaration import Declaration
-from ..frontend.generators import run
-from ..frontend.interface import Interface
+from ..frontend.generators.running import run
+from ..gpu.directives import apply_gpu_schedule
 from ..ir.estimates import Estimates
 from ..ir.expr import bits, is_float
 from ..ir.magnitudes import UNKNOWN, Magnitudes
+from ..ir.placement import Placement, Schedule
 from ..ir.program import Input, Program
+from ..ir.stages import output_name
 from ..ir.widths import Widths
-from ..schedule.automatic import automatic_schedule, inline_schedule
-from ..schedule.plan import Machine, Schedule, Setting, output_name
-from ..schedule.running_sums import with_running_sums_widened
-from .cpu import apply_cpu_schedule
+from ..rewrites.running_sums import with_running_sums_widened
+from ..rewrites.setting import Machine, Setting
+from ..schedule.automatic import cpu_schedule, gpu_schedule, inline_schedule
 from .expressions import Translator
 from .funcs import GUARD_PREFIX, Funcs
-from .gpu import apply_gpu_schedule
 from .own_funcs import OwnFuncs
 from .pointwise import schedule_pointwise
 
@@ -79,13 +81,20 @@ def machine_of(target: Any, dtype: str) -> Machine:
 
 
 def automatic(program: Program, interface: Interface, setting: Setting, target: Any) -> Pipeline:
-    machine, schedule = setting.machine, automatic_schedule(program, setting)
-    pipeline, funcs = _defined(schedule, interface, target, setting.widths())
-    packed = [interface.buffers[name] for name, source in program.inputs.items() if source.packed]
-    for buffer in (*packed, *(output.output_buffer() for output in pipeline.outputs)):
-        if buffer.dimensions() > 1:  # Results are fresh, and so always packed.
-            buffer.dim(1).set_stride(hl.max(buffer.dim(0).extent(), 1))
-    (apply_gpu_schedule if machine.gpu else apply_cpu_schedule)(schedule, funcs)
+    def defined(schedule: Schedule[Placement]) -> tuple[Pipeline, Funcs]:
+        pipeline, funcs = _defined(schedule, interface, target, setting.widths())
+        packed = [interface.buffers[name] for name, each in program.inputs.items() if each.packed]
+        for buffer in (*packed, *(output.output_buffer() for output in pipeline.outputs)):
+            if buffer.dimensions() > 1:  # Results are fresh, and so always packed.
+                buffer.dim(1).set_stride(hl.max(buffer.dim(0).extent(), 1))
+        return pipeline, funcs
+
+    if not setting.machine.gpu:
+        pipeline, funcs = defined(for_the_cpu := cpu_schedule(program, setting))
+        apply_cpu_schedule(for_the_cpu, funcs)
+        return pipeline
+    pipeline, funcs = defined(schedule := gpu_schedule(program, setting))
+    apply_gpu_schedule(schedule, funcs)
     scatters = [
         s for name, s in schedule.program.stages.items() if schedule.placements[name].atomic
     ]
@@ -93,8 +102,8 @@ def automatic(program: Program, interface: Interface, setting: Setting, target: 
     pipeline.repeatable = not any(
         s.update and s.update.combine == "add" and is_float(s.values[0].type) for s in scatters
     )
-    pipeline.dense = machine.gpu and any(p.width > 1 for p in schedule.placements.values())
-    pipeline.given = machine.gpu and any(stage.extern for stage in program.stages.values())
+    pipeline.dense = any(p.width > 1 for p in schedule.placements.values())
+    pipeline.given = any(stage.extern for stage in program.stages.values())
     return pipeline
 
 
@@ -159,7 +168,7 @@ def by_hand(
 
 
 def _defined(
-    schedule: Schedule,
+    schedule: Schedule[Placement],
     interface: Interface,
     target: Any,
     widths: Widths,

@@ -8,11 +8,11 @@ from typing import Any
 
 import halide as hl
 
-from ..frontend import dtypes
-from ..frontend.interface import Interface
+from ..binding import dtypes
+from ..binding.interface import Interface
+from ..ir.costs import work
 from ..ir.expr import walk
 from ..ir.program import Program
-from ..schedule.costs import work
 from .loops import GUARD, fuse
 
 # The launcher merges dimensions and loops over any that remain. A GPU kernel takes more of them

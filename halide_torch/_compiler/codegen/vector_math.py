@@ -6,8 +6,8 @@ from typing import Any
 
 import halide as hl
 
-from ..frontend.math import abs as magnitude
-from ..frontend.math import constant
+from ..binding.math import abs as magnitude
+from ..binding.math import constant
 
 _TWO_OVER_PI = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041_FE5163AB  # Times 2**224.
 # 1 / pi in pieces, whose products with a float32 are exact in float64.

@@ -1,1 +1,1 @@
-"""Reads a generator into a Program. The only place that knows Halide's private names."""
+"""Makes a Program of a function or a generator. Imports nothing that comes later."""

@@ -8,12 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import halide as hl
-
 from ..._spec.operators import (
     FLOATING_DTYPES,
     POINTWISE,
-    Argument,
     Constant,
     DerivativePath,
     OperatorSpec,
@@ -21,14 +18,15 @@ from ..._spec.operators import (
     ProgramId,
     order_of,
 )
+from ..._spec.schedule_files import TunedSchedule, read_schedules
 from ..._spec.signature import Signature
 from ..._spec.variants import checked_parameters, subsets, variant_spec
-from ..build.schedule_files import TunedSchedule, read_schedules
+from ..binding import hooks
+from ..binding.dtypes import computed_in
 from ..ir.program import Program
-from . import hooks
-from .dtypes import TYPES, computed_in
-from .functions.declaration import arguments_of
+from .functions import declaration as functions
 from .functions.tracer import trace
+from .generators import declaration as generators
 from .options import Options, autocast_name, checked_origins, preserves_format, with_defaults
 
 # With the devices for which each can schedule.
@@ -151,7 +149,7 @@ def declare(
         name = generator.__name__
         _check_options_for_a_function(name, schedule, sources, options)
     else:
-        _check_generator(
+        generators.check_generator(
             generator, "@ht.operator takes a function; or it goes above @hl.generator, and"
         )
         name = (hooks.generator_name(generator) or "").rpartition(".")[2]
@@ -166,9 +164,9 @@ def declare(
         raise ValueError(f"{name}: schedule must be one of {choices} or a Path, got {schedule!r}")
 
     if is_function:
-        inputs, outputs, parameters, defaults = arguments_of(generator, signature)
+        inputs, outputs, parameters, defaults = functions.arguments_of(generator, signature)
     else:
-        inputs, outputs = _arguments(generator, signature)
+        inputs, outputs = generators.arguments_of(generator, signature)
         parameters, defaults = hooks.generator_parameters(generator), {}
     inputs = with_defaults(name, inputs, defaults | dict(options.defaults))
     ints = {a.name for a in inputs if a.python_type == "int"}
@@ -199,7 +197,7 @@ def declare(
     variants = tuple(checked_parameters(spec, values) for values in options.variants)
     template, spec = spec, variant_spec(spec, {})
     if hand_written:
-        _check_backward(hand_written, spec)
+        generators.check_backward(hand_written, spec)
     files = _paths(generator, sources, "source")
     origins = checked_origins(spec, options.origin)
     declaration = Declaration(spec, generator, hand_written, schedule, files, (*libraries,))
@@ -224,58 +222,6 @@ def _check_options_for_a_function(
         raise TypeError(f"{name}: {option} is for a Halide generator, and this is a function")
 
 
-def _check_generator(generator: Any, context: str) -> None:
-    if not hooks.generator_name(generator):
-        raise TypeError(f"{context} needs an @hl.generator class, got {generator!r}")
-    if generator.configure is not hl.Generator.configure:
-        raise TypeError(f"{generator.__name__}: configure() is not supported; declare the buffers")
-
-
-def _arguments(
-    generator: Any, signature: Signature
-) -> tuple[tuple[Argument, ...], tuple[Argument, ...]]:
-    inputs: list[Argument] = []
-    outputs: list[Argument] = []
-    members = hooks.declared_members(generator)
-    for side, kind in ((signature.inputs, hl.InputBuffer), (signature.outputs, hl.OutputBuffer)):
-        declared = [name for name, (member, _, _) in members.items() if isinstance(member, kind)]
-        for name in side:
-            if name not in declared:
-                problem = f"the generator has no {kind.__name__} '{name}', only {declared}"
-                signature.fail(problem, name)
-        for name in declared:
-            if name not in side:
-                signature.fail(f"the generator's {kind.__name__} '{name}' is missing", name)
-        if declared != list(side):
-            misplaced = next(a for a, b in zip(side, declared, strict=True) if a != b)
-            signature.fail(f"the generator's order is {', '.join(declared)}", misplaced)
-
-    for name, (member, halide_type, rank) in members.items():
-        dims = (signature.inputs | signature.outputs).get(name)
-        if dims == POINTWISE and rank != -1:
-            signature.fail(f"[...] needs '{name}' declared with None dimensions, not {rank}", name)
-        if dims is not None and dims != POINTWISE and rank not in (-1, len(dims)):
-            problem = f"'{name}' has {len(dims)} dimensions here and {rank} in the generator"
-            signature.fail(problem, name)
-        dtype = None if halide_type is None else _dtype_of(name, halide_type, dims is None)
-        if signature.dtypes.get(name, dtype) != dtype:
-            signature.fail(f"the generator declares '{name}' as {dtype}", name)
-        is_output = isinstance(member, hl.OutputBuffer)
-        argument = Argument(
-            name, dims, dtype, name in signature.batched, name in signature.optional
-        )
-        (outputs if is_output else inputs).append(argument)
-    return tuple(inputs), tuple(outputs)
-
-
-def _dtype_of(name: str, halide_type: Any, scalar: bool) -> str:
-    for dtype, candidate in TYPES.items():
-        if candidate == halide_type and not (scalar and dtype == "float16"):
-            return dtype
-    advice = "float32" if scalar else "None, which takes half types and computes in float32"
-    raise ValueError(f"'{name}' cannot be declared as {halide_type}; use {advice}")
-
-
 def _dtype_names(name: str, dtypes: Iterable[object] | None) -> tuple[str, ...]:
     if dtypes is None:
         return FLOATING_DTYPES
@@ -283,30 +229,6 @@ def _dtype_names(name: str, dtypes: Iterable[object] | None) -> tuple[str, ...]:
     if not names or not names <= set(FLOATING_DTYPES):
         raise ValueError(f"{name}: dtypes must be among {FLOATING_DTYPES}, got {sorted(names)}")
     return tuple(dtype for dtype in FLOATING_DTYPES if dtype in names)
-
-
-def backward_members(spec: OperatorSpec) -> tuple[dict[str, Argument], dict[str, Argument]]:
-    """The inputs and outputs of a hand-written backward generator."""
-    upstream = {f"d_{output.name}": output for output in spec.outputs if output.floating}
-    gradients = {f"d_{tensor.name}": tensor for tensor in spec.tensors if tensor.floating}
-    return {argument.name: argument for argument in spec.inputs} | upstream, gradients
-
-
-def _check_backward(backward: Any, spec: OperatorSpec) -> None:
-    _check_generator(backward, f"{spec.name}: backward, unless None or False,")
-    inputs, outputs = backward_members(spec)
-    members = hooks.declared_members(backward)
-    if list(members) != [*inputs, *outputs]:
-        raise ValueError(
-            f"{spec.name}: the backward generator must declare the inputs {list(inputs)} and the "
-            f"outputs {list(outputs)}, got {list(members)}"
-        )
-    for name, (_, halide_type, rank) in members.items():
-        expected = (inputs | outputs)[name]
-        if halide_type is not None and _dtype_of(name, halide_type, False) != expected.dtype:
-            raise ValueError(f"{spec.name}: '{name}' must have the type of '{expected.name}'")
-        if expected.dims is not None and rank not in (-1, len(expected.dims)):
-            raise ValueError(f"{spec.name}: '{name}' must have the rank of '{expected.name}'")
 
 
 def folder_of(generator: Any) -> Path:

@@ -1,1 +1,1 @@
-"""From a Program to a Schedule, which is plain data. Imports neither Halide nor torch."""
+"""Drives the rewrites and a device's scheduler. Imports neither Halide nor torch."""

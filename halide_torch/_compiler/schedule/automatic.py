@@ -2,49 +2,53 @@
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeAlias
 
+from ..cpu.placement import CpuSchedule
+from ..cpu.scheduler import guarded_for_the_cpu, on_the_cpu
+from ..gpu.placement import GpuSchedule
+from ..gpu.scheduler import guarded_for_the_gpu, on_the_gpu
+from ..ir.costs import CACHED_ELEMENTS, THROUGH_CACHE, THROUGH_MEMORY
 from ..ir.estimates import Estimates
-from ..ir.expr import walk
-from ..ir.folds import Fold
+from ..ir.placement import Placed, Placement, Schedule
 from ..ir.program import Program, Stage
 from ..ir.regions import confined, tidied
-from .borders import with_borders_marked
-from .choices import Question
-from .costs import CACHED_ELEMENTS, THROUGH_CACHE, THROUGH_MEMORY
-from .gpu import on_the_gpu
-from .guards import (
-    with_condition_in_range,
-    with_reads_in_range,
-    with_tails_masked,
-    without_branches,
-)
-from .joint import joined
-from .plan import Schedule, Setting, Stages, stages_of, with_stages
-from .running_sums import with_running_sums_widened
-from .scatters import with_scatters_arranged
-from .siblings import with_siblings_merged
-from .storage import stored_stages
-from .sums import in_blocks
-from .tables import with_tables
-from .tiles import Tiler
-from .vectors import Vectorizer
+from ..ir.stages import Stages, stages_of, with_stages
+from ..rewrites.choices import Question
+from ..rewrites.running_sums import with_running_sums_widened
+from ..rewrites.scatters import with_scatters_arranged
+from ..rewrites.setting import Setting
+from ..rewrites.siblings import with_siblings_merged
+from ..rewrites.storage import stored_stages
+from ..rewrites.sums import in_groups
+from ..rewrites.tables import with_tables
 
 _OVERSIZE, _RUNAWAY = 4, 1000  # Times the elements of all the tensors.
 _MOST_ATTEMPTS = 8
 
+_Place: TypeAlias = Callable[[Program, Setting], tuple[Schedule[Placed], float]]  # With its cost.
 
-def inline_schedule(program: Program, setting: Setting) -> Schedule:
+
+def inline_schedule(program: Program, setting: Setting) -> Schedule[Placement]:
     """For a pointwise operator, whose loops are the same whatever it computes."""
     stages = stored_stages(program, lambda _: math.inf, setting)
     return Schedule(_settled(program, stages, setting.derived), {})
 
 
-def automatic_schedule(program: Program, setting: Setting) -> Schedule:
+def cpu_schedule(program: Program, setting: Setting) -> CpuSchedule:
+    return _finished(_cheapest(program, setting, on_the_cpu), setting, guarded_for_the_cpu)
+
+
+def gpu_schedule(program: Program, setting: Setting) -> GpuSchedule:
+    return _finished(_cheapest(program, setting, on_the_gpu), setting, guarded_for_the_gpu)
+
+
+def _cheapest(program: Program, setting: Setting, place: _Place[Placed]) -> Schedule[Placed]:
     """Hopes that each buffer will fit in a tile, and thinks again about those that do not."""
     program = with_running_sums_widened(program, setting.estimates)
-    first = _attempt(program, setting, {})
+    first = _attempt(program, setting, place, {})
     large = {
         name: math.inf
         for name, stage in program.stages.items()
@@ -53,20 +57,22 @@ def automatic_schedule(program: Program, setting: Setting) -> Schedule:
     }
     # Their readers may share loops once these are out of the way, which no one choice foresees.
     attempts = {"in tiles": first} | (
-        {"recomputed": _attempt(program, setting, large)} if large else {}
+        {"recomputed": _attempt(program, setting, place, large)} if large else {}
     )
     best = attempts[setting.choices.pick("large stages", {k: a.cost for k, a in attempts.items()})]
     setting.choices.asked |= best.asked
-    return _finished(best.schedule, setting)
+    return best.schedule
 
 
-class _Attempt(NamedTuple):
-    schedule: Schedule
+class _Attempt(NamedTuple, Generic[Placed]):
+    schedule: Schedule[Placed]
     cost: float
     asked: dict[str, Question]
 
 
-def _attempt(program: Program, setting: Setting, costs: dict[str, float]) -> _Attempt:
+def _attempt(
+    program: Program, setting: Setting, place: _Place[Placed], costs: dict[str, float]
+) -> _Attempt[Placed]:
     """`costs` has, for some stages, that of a buffer for each element."""
     setting, estimates = replace(setting, choices=copy.deepcopy(setting.choices)), setting.estimates
 
@@ -87,10 +93,10 @@ def _attempt(program: Program, setting: Setting, costs: dict[str, float]) -> _At
 
     stored = arranged()
     for _ in range(_MOST_ATTEMPTS):
-        schedule, cost = (on_the_gpu if setting.machine.gpu else _on_the_cpu)(stored, setting)
+        schedule, cost = place(stored, setting)
         attempt, before = _Attempt(schedule, cost, dict(setting.choices.asked)), dict(costs)
         for name, stage in stored.stages.items():
-            if name in schedule.placements and schedule.placements[name].host is None:
+            if name in schedule.placements and schedule.placements[name].owner is None:
                 if _dwarfs_the_tensors(stage, program, estimates):
                     costs[name] = math.inf
                 elif estimates.points(stage.box) > CACHED_ELEMENTS:
@@ -117,34 +123,14 @@ def _settled(program: Program, stages: Stages, derived: bool) -> Program:
     return confined(program) if derived else program
 
 
-def _on_the_cpu(program: Program, setting: Setting) -> tuple[Schedule, float]:
-    joint = joined(program, setting)
-    vectorizer = Vectorizer(joint, setting)
-    for name, stage in stages_of(joint.program).items():
-        vectorizer.add(name, stage)
-    program = with_stages(program, vectorizer.buffers.stages)
-    tiler = Tiler(program, vectorizer.buffers.placements, setting)
-    cost = tiler.place(setting.choices) + sum(map(tiler.alone, tiler.placements))
-    return Schedule(program, tiler.placements), cost
-
-
-def _finished(schedule: Schedule, setting: Setting) -> Schedule:
+def _finished(
+    schedule: Schedule[Placed],
+    setting: Setting,
+    guarded: Callable[[Stage, Placed, bool, bool, Estimates], Stage],
+) -> Schedule[Placed]:
     program, stages, estimates = schedule.program, {}, setting.estimates
     for name, stage in stages_of(program).items():
-        placement = schedule.placements[name]
-        stage = stage.transform(lambda e: in_blocks(e, estimates, program.confined))
-        if placement.width > 1 and not placement.scalar_tail:
-            stage = with_tails_masked(stage, placement, estimates)
-        if placement.width > 1 and program.confined:
-            stage = without_branches(stage, stage.axes[placement.axis])
-        stage = with_condition_in_range(stage, placement)
-        if name in program.stages and placement.host is None and not placement.shared:
-            stage = with_reads_in_range(stage, placement, estimates)
-        if placement.width > 1 and not setting.machine.gpu:
-            row = stage.axes[placement.axis]
-            stage = with_borders_marked(stage, row, placement.width, estimates)
-        for fold in [Fold.of(e) for e in walk(stage.values) if e.op == "fold"]:
-            for lane, span in fold.loops.items() if fold.lanes else ():
-                stage = with_borders_marked(stage, lane, span.extent.detail, estimates)
-        stages[name] = stage
+        stage = stage.transform(lambda e: in_groups(e, estimates, program.confined))
+        is_output, placement = name not in program.stages, schedule.placements[name]
+        stages[name] = guarded(stage, placement, is_output, program.confined, estimates)
     return replace(schedule, program=with_stages(program, stages))

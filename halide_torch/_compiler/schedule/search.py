@@ -4,7 +4,7 @@ import collections
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from .choices import Question
+from ..rewrites.choices import Question
 
 Answers: TypeAlias = dict[str, str]
 

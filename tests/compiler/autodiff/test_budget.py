@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from halide_torch._compiler.ir.costs import steps
 from halide_torch._compiler.ir.estimates import Estimates
-from halide_torch._compiler.schedule.costs import steps
 
 from ..formulas import gradients, hl, operator, program_of
 

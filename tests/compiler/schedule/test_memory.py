@@ -25,14 +25,14 @@ def density(g):
 @pytest.mark.parametrize("size_class", [(), (("N", 4**7, 4**8), ("K", 2, 4))], ids=["any", "large"])
 def test_no_table_of_all_pairs_is_stored(size_class, gpu):
     from halide_torch._compiler.ir.estimates import Estimates
-    from halide_torch._compiler.schedule.automatic import automatic_schedule
-    from halide_torch._compiler.schedule.plan import Machine, Setting
+    from halide_torch._compiler.rewrites.setting import Machine, Setting
+    from halide_torch._compiler.schedule.automatic import cpu_schedule, gpu_schedule
 
     program = program_of(density, (1,))
     setting = Setting(Estimates.of_class(program, size_class), Machine(gpu, 8), derived=True)
-    schedule = automatic_schedule(program, setting)
+    schedule = (gpu_schedule if gpu else cpu_schedule)(program, setting)
     actual = Estimates({"N": 40_000, "K": 3})
-    whole = [s for n, s in schedule.program.stages.items() if schedule.placements[n].host is None]
+    whole = [s for n, s in schedule.program.stages.items() if schedule.placements[n].owner is None]
     assert sum(actual.points(stage.box) for stage in whole) < 40_000**2 / 8
 
 

@@ -235,7 +235,7 @@ def pair_counts(a, out):
 
 @pytest.mark.cuda
 def test_a_scatters_threads_share_out_its_steps(monkeypatch):
-    monkeypatch.setattr("halide_torch._compiler.codegen.gpu._MOST_THREADS", 50)
+    monkeypatch.setattr("halide_torch._compiler.gpu.directives._MOST_THREADS", 50)
     op = unary(pair_counts, "a[N] -> out[2]", backward=False)
     for size in (1, 7, 23, 71):
         a = torch.arange(float(size))

@@ -1,0 +1,1 @@
+"""The CPU's automatic schedule, and the Halide directives for it."""

@@ -1,0 +1,51 @@
+"""What each stage reads and holds, given its vectors and tiles."""
+
+import collections
+from collections.abc import Mapping
+
+from ..ir.estimates import Estimates, Interval
+from ..ir.expr import Expr
+from ..ir.footprints import Footprints, Region, elements
+from ..ir.program import Program
+from .placement import CpuPlacement
+
+
+class PlacedFootprints(Footprints):
+    def __init__(
+        self, program: Program, placements: Mapping[str, CpuPlacement], estimates: Estimates
+    ) -> None:
+        super().__init__(program, estimates)
+        self._placements = placements
+
+    def computed(self, name: str, read: Region) -> dict[Expr, Interval]:
+        """An update runs all its steps, and a short axis is whole, however little is read."""
+        stage, placement = self.stages[name], self._placements[name]
+        free = stage.update.pure if stage.update else range(len(read))
+        cut = {stage.axes[d]: read[d] for d in free if d not in placement.written_out}
+        return self._ranges[name] | cut
+
+    def cuts_of(self, name: str) -> dict[Expr, int]:
+        """As its placement has them."""
+        stage, placement = self.stages[name], self._placements[name]
+        order = placement.shared or range(len(placement.tile))
+        cuts = {stage.axes[d]: size for d in order if (size := placement.tile[d])}
+        if placement.steps and stage.update:
+            cuts[stage.update.counters[-1]] = placement.steps
+        return cuts
+
+    def held(self) -> dict[str, float]:
+        """The points that each guest holds for one tile."""
+        read: dict[str | None, dict[str, Region]] = collections.defaultdict(dict)
+        leader = next((n for n in reversed(self.stages) if self._placements[n].shared), None)
+        held = {}
+        for name in reversed(self.stages):
+            placement = self._placements[name]
+            group = read[placement.owner or (leader if placement.shared else name)]
+            if placement.owner:
+                ranges = self.computed(name, group[name])
+                held[name] = elements(self.region(name, ranges))
+            else:
+                ranges = self.middle(name, self.cuts_of(name))
+            if not self.stages[name].extern:
+                self.spread(name, ranges, group)
+        return held

@@ -1,0 +1,1 @@
+"""Runs a Halide generator, and reads its serialized pipeline."""

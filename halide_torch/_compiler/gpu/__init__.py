@@ -1,0 +1,1 @@
+"""The GPU's automatic schedule, and the Halide directives for it."""

@@ -1,0 +1,1 @@
+"""Program to Program, for any device. Imports neither Halide nor torch."""

@@ -1,0 +1,156 @@
+"""Regroups reductions: into parts that can run at once, and into groups that round less."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from ..ir.estimates import Estimates
+from ..ir.expr import TRUE, Expr, apply, cast, conjuncts, const, every, load, select, var
+from ..ir.expr import replace as replaced
+from ..ir.folds import Fold
+from ..ir.intervals import Ranges, Span, first
+from ..ir.program import Stage, Values, axes, identity
+from ..ir.simplify import simplify, substitute
+
+# A float32 sum of this many terms is off by less than 4e-6 of the sum of their magnitudes.
+GROUP = 128
+
+
+def may_regroup(fold: Fold, confined: bool) -> bool:
+    """Halide may need a generator's condition as it is, to see that the reads are in bounds."""
+    ours = all(condition.op == "guard" for condition in conjuncts(fold.where))
+    return bool(fold.combine) and not fold.lanes and (confined or ours)
+
+
+def quotient_up(dividend: Expr, divisor: Expr | int) -> Expr:
+    return simplify((dividend + divisor - 1) // divisor)
+
+
+def staged(
+    name: str, values: Iterable[Expr], ranges: Ranges, label: str, kept: Collection[Expr] = ()
+) -> tuple[Stage, Values]:
+    """A stage of the values, over the variables that they use or that are kept; and its loads."""
+    values = tuple(values)
+    kept = [v for v in ranges if v in kept or any(v in value.variables for value in values)]
+    inside = (substitute(v, dict(zip(kept, axes(len(kept)), strict=True))) for v in values)
+    stage = Stage(tuple(ranges[v] for v in kept), tuple(inside), label=label)
+    return stage, tuple(load(name, kept, v.type, i) for i, v in enumerate(values))
+
+
+def with_terms_chosen(fold: Fold, conditions: Sequence[Expr]) -> Fold:
+    """These of its conditions choose between values, and are no longer jumps."""
+    assert fold.combine
+    terms = (select(every(conditions), t, identity(fold.combine, t.type)) for t in fold.values)
+    where = every(c for c in conjuncts(fold.where) if c not in conditions)
+    return replace(fold, values=tuple(map(simplify, terms)), where=simplify(where))
+
+
+def _divided(fold: Fold, counter: Expr, count: Expr) -> tuple[Expr, Expr, Expr, Fold]:
+    """Two counters in place of one, the first of so many steps; and the index that they make."""
+    span, near, far = fold.loops[counter], var(f"{counter.detail}i"), var(f"{counter.detail}o")
+    new = {near: first(count), far: first(quotient_up(span.extent, count))}
+    loops: dict[Expr, Span] = {}
+    for other, its_span in fold.loops.items():
+        loops |= new if other is counter else {other: its_span}
+    return near, far, simplify(span.low + near + far * count), replace(fold, loops=loops)
+
+
+def _moved(fold: Fold, counter: Expr, index: Expr) -> Fold:
+    *values, where = (substitute(e, {counter: index}) for e in (*fold.values, fold.where))
+    return replace(fold, values=tuple(values), where=where)
+
+
+def within(index: Expr, span: Span, estimates: Estimates) -> Expr:
+    """Halide checks a clamped read even in an empty loop, unless it has a promise.
+
+    But it cannot mask a vector that holds a promise, and runs a row's end on scalars instead.
+    """
+    if estimates.least(span) > 0:
+        return span.nearest(index)
+    return apply("promise", apply("min", index, span.high), *span)
+
+
+def in_runs(
+    fold: Fold, counter: Expr, count: Expr, sizes: Estimates, clamped: bool = True
+) -> tuple[Fold, Expr, Expr]:
+    """With counters for the steps of a run of so many, and for the runs."""
+    span = fold.loops[counter]
+    near, far, index, fold = _divided(fold, counter, count)
+    if sizes.divides(count, span):
+        return _moved(fold, counter, index), near, far
+    fold = _moved(fold, counter, within(index, span, sizes) if clamped else index)
+    return replace(fold, where=simplify(fold.where & apply("guard", index <= span.high))), near, far
+
+
+def even_share(span: Span, parts: Expr | int, estimates: Estimates) -> Expr:
+    """The length of runs that make at most so many parts, with few steps to spare."""
+    share = simplify(apply("max", quotient_up(apply("max", span.extent, 1), parts), 1))
+    known = estimates.known(first(share))
+    return const(known) if known else share
+
+
+def across_lanes(fold: Fold, counter: Expr, lanes: int, estimates: Estimates) -> tuple[Fold, Expr]:
+    """With a counter for the lanes, which take turns along the given one."""
+    span = fold.loops[counter]
+    lane, _, index, fold = _divided(fold, counter, const(lanes))
+    if estimates.divides(lanes, span):
+        place, counts = index, TRUE
+    elif estimates.least(span) >= lanes:  # The last vector moves back, and skips what it has seen.
+        place = apply("min", index - lane, span.high + 1 - lanes) + lane
+        counts = place >= index - lane
+    else:
+        place, counts = within(index, span, estimates), index <= span.high
+    fold = _moved(fold, counter, place)
+    varying = [c for c in conjuncts(fold.where) if lane in c.variables and c.op != "guard"]
+    return with_terms_chosen(fold, [*varying, counts]), lane
+
+
+def partial_results(fold: Fold, kept: Collection[Expr | None]) -> Values:
+    """Over all but these counters."""
+    assert fold.combine
+    rest = {counter: span for counter, span in fold.loops.items() if counter not in kept}
+    return Fold.over(rest, fold.values, fold.combine, fold.where)
+
+
+def combined(name: str, fold: Fold, counters: Iterable[Expr], partial: Values) -> Values:
+    """The partial results over these counters of the fold, under names that no other fold has."""
+    assert fold.combine
+    names = {counter: var(f"{counter.detail}{name}") for counter in counters}
+    loops = {new: fold.loops[old] for old, new in names.items()}
+    return Fold.over(loops, (replaced(value, names) for value in partial), fold.combine)
+
+
+def in_groups(e: Expr, estimates: Estimates, confined: bool) -> Expr:
+    """A long float32 sum adds short groups in float32, and adds those in float64."""
+    if e.op != "result" or (fold := Fold.of(e.args[0])).combine != "add":
+        return e
+    if not any(value.type == "float32" for value in fold.values):
+        return e
+    room, group = float(GROUP), []
+    for counter, span in fold.loops.items():
+        if (most := max(estimates.most(span), 1)) > room:
+            break
+        room /= most
+        group.append(counter)
+    else:
+        return e
+    if not may_regroup(fold, confined):
+        group = []
+    elif room >= 8:
+        groups = quotient_up(apply("max", span.extent, 1), int(room))
+        fold, near, _ = in_runs(fold, counter, even_share(span, groups, estimates), estimates)
+        group.append(near)
+    terms, where = fold.values, fold.where
+    if group:
+        terms, where = Fold.over({c: fold.loops[c] for c in group}, terms, "add", where), TRUE
+    rest = {counter: span for counter, span in fold.loops.items() if counter not in group}
+    totals = zip(fold.values, Fold.over(rest, map(widened, terms), "add", where), strict=True)
+    return fold.including_initial(tuple(cast(v.type, total) for v, total in totals))[int(e.detail)]
+
+
+def widened(value: Expr) -> Expr:
+    return simplify(cast("float64", value)) if value.type == "float32" else value
+
+
+def adds_many(loops: Iterable[Span], combine: str | None, estimates: Estimates) -> bool:
+    return combine == "add" and math.prod(max(estimates.most(s), 1) for s in loops) > GROUP

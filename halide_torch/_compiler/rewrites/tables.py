@@ -1,0 +1,98 @@
+"""Computes once, in a table, what a stage would compute again for each value of some variable."""
+
+import collections
+from collections.abc import Callable
+
+from ..ir.costs import evaluations, total_work, work
+from ..ir.expr import INDEX, TRUE, Expr, apply, replace, walk
+from ..ir.folds import Fold, all_ranges, outermost_folds
+from ..ir.intervals import Analysis
+from ..ir.program import Stage
+from ..ir.regions import is_tame
+from ..ir.simplify import constant_of
+from ..ir.stages import Stages
+from .setting import Setting
+from .sums import staged
+
+_REPEATS = 3
+_LONG_ROW = 128  # LLVM moves what does not change along it out of its loop.
+_CASES = 8
+_WORTH_A_TABLE = 0.1  # Of the stage's work.
+_STAYS = ("self", "state", "fold", "require", "print", "scatter_gather", "guard")
+
+
+def with_tables(stages: Stages, buffer_cost: Callable[[str], float], setting: Setting) -> Stages:
+    result: Stages = {}
+    for name, stage in stages.items():
+        if always_reads(stage, setting.derived):
+            ranges, total = all_ranges(stage), total_work(stage, setting.estimates)
+            analysis, changes = Analysis(ranges, 1), {}
+            for number, values in enumerate(_repeated(stage, setting)):
+                label, table_name = f"a table for {stage.label}", f"{name}.table{number}"
+                ordered = {v: ranges[v] for v in _in_memory_order(list(values), list(ranges))}
+                table, reads = staged(table_name, values, ordered, label)
+                each, uses = sum(map(work, walk(values))), max(values.values())
+                stored = len(values) * buffer_cost(table_name)
+                gain = uses * (each - len(values))
+                gain -= setting.estimates.points(table.box) * (each + stored)
+                costs = {False: total, True: total * (1 + _WORTH_A_TABLE) - gain}
+                if gain > 0 and setting.choices.pick(table_name, costs):
+                    result[table_name] = table
+                    for value, read in zip(values, reads, strict=True):
+                        bounded = value.type == INDEX and is_tame(value)
+                        span = analysis.span(value) if bounded else None
+                        changes[value] = apply("promise", read, *span) if span else read
+            stage = stage.map(lambda value: replace(value, changes))  # noqa: B023
+        result[name] = stage
+    return result
+
+
+def always_reads(stage: Stage, confined: bool) -> bool:
+    """A table has every point, though a generator's condition may keep some reads in bounds."""
+    conditions = [e.args[-1] for e in walk(stage.expressions()) if e.op == "fold"]
+    conditions += [stage.update.where] if stage.update else []
+    ours = all(condition is TRUE or condition.op == "guard" for condition in conditions)
+    bounded = all(span.bounded for span in all_ranges(stage).values())
+    return bounded and not stage.extern and (confined or ours)
+
+
+def _in_memory_order(values: list[Expr], variables: list[Expr]) -> list[Expr]:
+    position: dict[Expr, int] = {}
+    for read in sorted((e for e in walk(values) if e.op == "load"), key=lambda e: len(e.variables)):
+        position |= {v: d for d, index in enumerate(read.args) for v in index.variables}
+    return sorted(variables, key=lambda variable: position.get(variable, -1))
+
+
+def _repeated(stage: Stage, setting: Setting) -> list[dict[Expr, float]]:
+    """The largest such expressions, by the variables that they use; with how often each runs."""
+    ranges, sizes = all_ranges(stage), setting.estimates
+    counts = dict(evaluations(stage, sizes))
+    folds = [Fold.of(e) for e in outermost_folds(stage.values)]
+    if lanes := any(fold.lanes for fold in folds):
+        # What all lanes share is computed on scalars, where a table would be filled by vectors.
+        counts = {e: n * setting.machine.lanes for e, n in counts.items()}
+    indexing = {v for e in stage.loads() for i in e.args if not i.data for v in i.variables}
+    cases = {v for v, s in ranges.items() if (constant_of(s.extent) or _CASES + 1) <= _CASES}
+    row = stage.axes[0] if stage.is_map and stage.box else None
+    moves: dict[Expr, bool] = {}
+    for e in walk(stage.expressions()):
+        moves[e] = e.op not in _STAYS and all(moves[arg] for arg in e.args)
+    _, wide = setting.widths().of_stage(stage)
+
+    def repeats(e: Expr) -> bool:
+        if lanes and not e.variables <= {*stage.axes}:  # A table of terms might outgrow the cache.
+            return False
+        if not (moves[e] and e.variables) or e.variables & cases - indexing or e in wide:
+            return False
+        outside_the_row = row and row not in e.variables and e.variables <= {*stage.axes}
+        if outside_the_row and sizes.extent(stage.box[0]) >= _LONG_ROW:
+            return False
+        spans = [ranges[variable] for variable in e.variables]
+        unknown = not setting.derived and min(map(sizes.least, spans)) <= 0
+        return not unknown and counts.get(e, 0) >= _REPEATS * sizes.points(spans)
+
+    groups: dict[frozenset[Expr], dict[Expr, float]] = collections.defaultdict(dict)
+    for e in walk(stage.expressions(), lambda e: () if repeats(e) else e.args):
+        if repeats(e) and work(e) and e.op != "load":
+            groups[e.variables][e] = counts[e]
+    return list(groups.values())
