@@ -16,6 +16,7 @@ from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ..cures import with_cure
 from ..errors import BuildError
 from .limits import BUILD_MEGABYTES, BUILD_SECONDS, Limit
 
@@ -101,7 +102,9 @@ def _outcome(job: Job) -> Any:
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
         place = "".join(traceback.format_list(theirs))
-        return BuildError(f"{type(error).__name__}: {str(error).strip()}\n{place}".strip())
+        return BuildError(
+            f"{type(error).__name__}: {with_cure(str(error).strip())}\n{place}".strip()
+        )
 
 
 class _Child:

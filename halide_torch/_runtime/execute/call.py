@@ -27,6 +27,7 @@ from ..._spec.sizes import SHORT, Measures
 from .batches import flattened
 from .kernels import Kernel, KernelSource, cpu_variant
 from .launch import Launch, RejectedSizes, Step, is_packed
+from .messages import with_axis_named
 from .validation import (
     Results,
     check_scalars,
@@ -166,7 +167,8 @@ class Call:
         # Halide checks its bounds first, so one that has overflowed can be what it reports.
         narrow = TOO_NARROW in str(rejection) or any(s.kernel.traits.narrow for s in steps)
         if self.measures.wide or not (narrow or fallback):
-            raise rejection
+            message = with_axis_named(str(rejection), self.spec, steps[0].kernel.layout)
+            raise RejectedSizes(message) from None
         self.measures = self.measures._replace(wide=True)
         try:
             return self.planned(finals)

@@ -184,6 +184,7 @@ def _fail(operator: str, device: torch.device, cause: _C.Cause, message: str, si
         _C.Cause.OUT_OF_MEMORY: torch.OutOfMemoryError,
         _C.Cause.REJECTED_SIZES: RejectedSizes,
     }
+    message = message.removeprefix("Requirement Failed: (false) ")
     raise errors.get(cause, RuntimeError)(f"{operator}: {message}")
 
 
