@@ -39,7 +39,7 @@ class Interface:
 
     def dims(self, argument: Argument) -> tuple[str, ...]:
         if self.spec.pointwise:
-            return tuple(f"D{index}" for index in range(self.rank))
+            return tuple(f"D{index}" for index in reversed(range(self.rank)))
         return argument.dims or ()
 
     def type_of(self, argument: Argument) -> str:

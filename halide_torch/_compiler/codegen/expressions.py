@@ -1,7 +1,7 @@
 """Turns our expressions into Halide's, with arithmetic that no tensor's contents can upset."""
 
 import operator
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import halide as hl
@@ -26,7 +26,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "div": operator.truediv,
     "shift_left": operator.lshift,
     "shift_right": operator.rshift,
-    "mux": lambda index, *choices: hl.mux(index, list(choices)),
+    "mux": lambda index, *choices: _chosen(index, choices),
     "promise": hl.unsafe_promise_clamped,
     "hidden": lambda value: value | hl.cast(value.type(), never()),
     "guard": lambda condition: condition,
@@ -47,6 +47,16 @@ def constant(value: float, type_: str) -> Any:
         return hl.cast(halide_type(type_), hl.i32(int(value)))
     high, low = (constant(part, "uint64") for part in divmod(int(value) % 2**64, 2**30))
     return hl.cast(halide_type(type_), (high << 30) | low)
+
+
+def _chosen(index: Any, choices: Sequence[Any]) -> Any:
+    """Halide drops steps that it should run from a loop whose condition is a mux of bools."""
+    if not choices[0].type().is_bool():
+        return hl.mux(index, list(choices))
+    *numbered, result = choices
+    for number, choice in enumerate(numbered):
+        result = ((index == number) & choice) | ((index != number) & result)
+    return result
 
 
 def never() -> Any:

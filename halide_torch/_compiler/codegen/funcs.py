@@ -13,7 +13,7 @@ from ..binding.hooks import loaded_together
 from ..binding.interface import Interface
 from ..ir.costs import work
 from ..ir.expr import Expr, apply, conjuncts, every, is_float, select, walk
-from ..ir.folds import Fold
+from ..ir.folds import Fold, all_ranges
 from ..ir.intervals import Span
 from ..ir.placement import Placement
 from ..ir.program import Extern, Program, Stage, own
@@ -49,6 +49,7 @@ class Funcs:
         self.program, self._interface, self._inputs = program, interface, inputs
         self.stages: dict[str, Defined] = {}
         self._widths, self._wide = widths, set[Expr]()
+        self._still = set[Expr]()  # The current stage's variables that have one value.
         self._numbers, self._placement, self._on_gpu = itertools.count(), _PLAIN, on_gpu
         self._zero = self._unknown_zero() if on_gpu and _finds_ties(program) else None
 
@@ -58,6 +59,7 @@ class Funcs:
         """`stores` convert the outputs to their tensors' types."""
         for name, stage in stages_of(self.program).items():
             self._placement = placements.get(name, _PLAIN)
+            self._still = {v for v, (low, high) in all_ranges(stage).items() if low is high}
             stage, wide = self._widths.of_stage(stage)
             # Variables mean something else in each stage, but a schedule asks for boxes later.
             self._wide = wide | {e for e in self._wide if not e.variables}
@@ -72,12 +74,29 @@ class Funcs:
             index = tuple(map(translate.index, e.args))
             if e.op == "self":
                 return _components(updated, index)[e.detail]
-            name, component = e.detail
-            if name in self._inputs:
-                return self._inputs[name](index)
-            return _components(self.stages[name].func, index)[component]
+            if self._on_gpu and not self._moves(e):
+                return self._read_by_each_thread(e, index)
+            return self._read(e, index)
 
         return Translator(known, outside, self._wide, self._zero, self._on_gpu)
+
+    def _read(self, e: Expr, index: Sequence[Any]) -> Any:
+        name, component = e.detail
+        if name in self._inputs:
+            return self._inputs[name](tuple(index))
+        return _components(self.stages[name].func, index)[component]
+
+    def _moves(self, read: Expr) -> bool:
+        pairs = zip(read.args, self.program.box_of(read.detail[0]), strict=True)
+        return any(low is not high and i.variables - self._still for i, (low, high) in pairs)
+
+    def _read_by_each_thread(self, e: Expr, index: Sequence[Any]) -> Any:
+        """Halide would test such a value on the host, to skip a stage that it makes needless."""
+        held = self._fresh("held", len(index))
+        point = tuple(held.axes)
+        held.func[point] = self._read(e, point)
+        held.func[point] = hl.Expr(held.func[point])  # A Func with an update is not inlined.
+        return hl.Expr(held.func[tuple(index)])
 
     def _fresh(self, label: str, rank: int) -> Defined:
         """A user's name could collide with one of Halide's own, such as max."""

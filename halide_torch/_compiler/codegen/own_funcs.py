@@ -74,18 +74,20 @@ class OwnFuncs:
         for name, func in self._funcs.items():
             for source in self._sources(func) - {name}:
                 readers[source].add(name)
-        clones = {
-            clone.name: name
+        stand_ins = {
+            self._splicer.pipeline.funcs[wrapper.func].name: name
             for name, func in self._funcs.items()
             for wrapper in func.schedule.wrappers
-            if name not in self._sources(clone := self._splicer.pipeline.funcs[wrapper.func])
         }
+        # One from `in_` only copies what the readers name, and one from `clone_in` computes it.
+        copies = {new for new, old in stand_ins.items() if old in self._sources(self._funcs[new])}
+        clones = {new: old for new, old in stand_ins.items() if new not in copies}
         for clone, name in clones.items():
             readers[clone].add(name)
         order = list(graphlib.TopologicalSorter(readers).static_order())
         for name in reversed(order):
             self._note_spans(self._funcs[name])
-        for name in (name for name in order if not self._buffer_behind(name)):
+        for name in (name for name in order if not (name in copies or self._buffer_behind(name))):
             self._mend(self._funcs[name], clones.get(name, name))
         return self._splicer.outputs()[: self._count]
 

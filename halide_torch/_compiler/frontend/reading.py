@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ..._spec.operators import DRAWN_KEYS
+from ..._spec.operators import DRAWN_KEYS, OperatorSpec
 from ..binding import dtypes, targets
 from ..binding.interface import Interface
 from ..errors import BuildError, Refusal
@@ -20,7 +20,8 @@ _READS = ("load", "self")
 
 def read(declaration: Declaration, backward: bool, dtype: str, target: Any, rank: int) -> Formula:
     if declaration.programs:
-        return Formula(_carried(declaration, backward, dtype, target), scheduled=False)
+        program = _carried(declaration, backward, dtype, target)
+        return Formula(_of_rank(program, declaration.spec, rank), scheduled=False)
     formula = as_written(declaration, backward, dtype, target, rank)
     if not formula.keys <= formula.program.inputs.keys():
         raise BuildError("it draws random numbers for some dtypes or devices, and not for others")
@@ -39,14 +40,17 @@ def as_written(
     """Before it is normalized."""
     interface = Interface(written_spec(declaration.spec, backward), dtypes.computed_in(dtype), rank)
     if declaration.is_function and not backward:
-        return _of_trace(declaration.traces[interface.dtype], interface)
+        program = _of_rank(declaration.traces[interface.dtype], declaration.spec, rank)
+        return Formula(program, False, frozenset(program.inputs.keys() & {DRAWN_KEYS}))
     return formula_of(declaration, backward, interface, target)
 
 
-def _of_trace(program: Program, interface: Interface) -> Formula:
-    for dimension in interface.dims(interface.spec.outputs[0])[::-1] * interface.spec.pointwise:
-        program = batched(program, dimension, program.inputs)
-    return Formula(program, scheduled=False, keys=frozenset(program.inputs.keys() & {DRAWN_KEYS}))
+def _of_rank(program: Program, spec: OperatorSpec, rank: int) -> Program:
+    """A pointwise operator's trace has no dimension, and its package's Program has one."""
+    tensors = [name for name, source in program.inputs.items() if source.contents is None]
+    for axis in range(len(program.outputs[0].box), rank) if spec.pointwise else ():
+        program = batched(program, f"D{axis}", tensors)
+    return program
 
 
 def _carried(declaration: Declaration, backward: bool, dtype: str, target: Any) -> Program:

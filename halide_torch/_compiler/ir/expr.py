@@ -230,9 +230,9 @@ def transform(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
 
 def replace(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     """All at once, and outermost first."""
-    changed = {old: new for old, new in replacements.items() if old is not new}
-    if not changed:
+    if all(old is new for old, new in replacements.items()):
         return root
+    changed = dict(replacements)
     for expression in walk([root], lambda e: () if e in replacements else e.args):
         if expression not in changed:
             changed[expression] = expression.with_args(changed.get(a, a) for a in expression.args)

@@ -141,6 +141,14 @@ def test_two_pointwise_gradients_share_a_kernel_unless_one_is_refused(tmp_path):
             print(error)
     """
     assert "no gradient can be derived" in run(script, tmp_path / "site")
+    compiles_another_dtype = """
+        import sys, torch
+        sys.path.insert(0, sys.argv[1])
+        import pairs
+        a, b = torch.randn(3, 5), torch.randn(5, 3).T
+        torch.testing.assert_close(pairs.gate(a, b), pairs.gate(a.double(), b.double()).float())
+    """
+    run(compiles_another_dtype, tmp_path / "site")
 
 
 WIDE_AND_RANDOM = """
