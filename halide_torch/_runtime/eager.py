@@ -20,6 +20,13 @@ from ..lang._evaluator import Loop, Reduction, Step, evaluating
 from ..lang._loops import opened
 from .execute.validation import check_scalars, describe_results, dtype_of
 
+# What `+=` and its kin call. A value never changes, and may have to grow by a dimension.
+_NOT_IN_PLACE = {
+    **{f"{name}_": getattr(Tensor, name) for name in ("add", "sub", "mul", "div", "pow")},
+    **{f"{name}_": getattr(Tensor, name) for name in ("floor_divide", "remainder")},
+    **{f"__i{n}__": getattr(Tensor, f"__{n}__") for n in ("and", "or", "xor", "lshift", "rshift")},
+}
+
 
 def run_eagerly(
     function: Callable[..., Any],
@@ -67,6 +74,7 @@ class _Precision(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        function = _NOT_IN_PLACE.get(function.__name__, function)
         result = function(*args, **(kwargs or {}))
         tensors = [arg for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, Tensor)]
         is_cast = function.__name__ in ("float", "double", "to", "type")
@@ -115,7 +123,7 @@ class _Eager:
         )
         if isinstance(start, int) and isinstance(stop, int):
             return Loop(start + _along(len(self.loops), max(stop - start, 0), self._device))
-        # A step that is not taken repeats the last one, so it makes no NaN of its own.
+        # A step that is not taken repeats the last one, which is a valid index.
         loop = Loop(start + steps.minimum(count - 1))
         self._runs[loop] = steps < count
         return loop
@@ -154,6 +162,8 @@ class _Eager:
         return index.clamp(0, size - 1)
 
     def gathered(self, data: Tensor, index: Index) -> Tensor:
+        if data.numel() and any(loop in self._runs for loop in self.loops):
+            return data[index].where(self._running(), data[index].detach())  # It shuts out NaN.
         if data.numel():
             return data[index]
         return data.sum().to(data.dtype).expand(torch.broadcast_shapes(*(i.shape for i in index)))
@@ -202,7 +212,7 @@ class _Eager:
         idle = {"sum": 0, "prod": 1}.get(kind, _worst(term, largest=kind != "amin"))
         steps = self._steps(loops, term, idle)
         if not len(steps) and any(loop in self._runs for loop in loops):
-            steps = self.like(idle, term).expand(1, *steps.shape[1:])
+            steps = torch.cat([steps, self.like(idle, term).expand(1, *steps.shape[1:])])
         result: Tensor = getattr(steps, kind)(0)
         return result
 
@@ -210,6 +220,9 @@ class _Eager:
         self, caller: str, loops: Sequence[Loop], term: Tensor, count: int, largest: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
         steps = self._steps(loops, term, _worst(term, largest))
+        if len(steps) < count and any(loop in self._runs for loop in loops):
+            missing = self.like(_worst(term, largest), term).expand(count, *steps.shape[1:])
+            steps = torch.cat([steps, missing])
         if len(steps) < count:
             raise RuntimeError(f"{caller} needs at least {count} terms, got {len(steps)}")
         values, places = steps.sort(dim=0, descending=largest, stable=True)

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ class Loop:
     """Its body runs once, with an index that stands for every step."""
 
     index: "Value"
+    frame: FrameType | None = None  # Whose `for` goes through it.
     reduced: bool = False  # A reduction has taken a term from inside it.
 
 

@@ -31,6 +31,7 @@ class Range:
     def _once(self) -> Iterator[Value]:
         evaluator = current()
         evaluator.loops.append(loop := evaluator.loop(*self._bounds))
+        loop.frame = sys._getframe(1)
         yield loop.index
         if not loop.reduced or evaluator.loops.pop() is not loop:
             raise TypeError(
@@ -67,18 +68,28 @@ def loops_of(caller: str, terms: Any) -> Iterator[tuple[list[Loop], Any]]:
         terms = (elements[i] for i in Range(0, elements.shape[0]))
     if isinstance(terms, Array) or not isinstance(terms, Iterable):
         raise TypeError(f"{caller} takes a generator expression: (a[i] for i in lang.range(N))")
-    # A generator function could carry a variable from one step to the next.
-    has_statements = inspect.isgenerator(terms) and terms.__name__ != "<genexpr>"
     depth = len(evaluator.loops)
     for term in terms:
         loops = evaluator.loops[depth:]
-        if loops and has_statements:
-            raise TypeError(f"{caller} cannot take a generator function. {_CURE}")
+        if not all(_belongs_to(loop, terms) for loop in loops):
+            raise TypeError(
+                f"{caller} needs the generator expression that holds lang.range itself: no "
+                f"generator function, no := and nothing wrapped around it. {_CURE}"
+            )
         for loop in loops:
             loop.reduced = True
         yield loops, term
     if len(evaluator.loops) != depth:
         raise TypeError(f"a loop over lang.range was left early. {_CURE}")
+
+
+def _belongs_to(loop: Loop, terms: Any) -> bool:
+    """Anything else could carry a variable from one step to the next."""
+    if not inspect.isgenerator(terms) or loop.frame is not terms.gi_frame:
+        return False
+    code = terms.gi_code
+    stores = (i for i in dis.get_instructions(code) if i.opname in ("STORE_DEREF", "STORE_GLOBAL"))
+    return code.co_name == "<genexpr>" and all(i.argval in code.co_cellvars for i in stores)
 
 
 @contextlib.contextmanager

@@ -248,6 +248,60 @@ def python_floats(a):
     return lambda i: a[i] * (i * 0.1 + i / a.shape[0] + torch.where(a[i] > 0, 0.1, 0.3))
 
 
+@case("a[..., N] -> out[..., 3]", lambda: [randn(2, 5)], lambda a: a.topk(3).values)
+def every_rank_has_a_gradient(a):
+    return lang.topk(a, 3)[0]
+
+
+def earlier_distances(a):
+    return torch.stack([(a[:i] - a[i]).square().sqrt().sum() for i in range(len(a))])
+
+
+@case("a[N] -> out[N]", lambda: [randn(4)], earlier_distances)
+def a_range_that_may_be_empty(a):
+    return lambda i: lang.sum((a[i] - a[j]).square().sqrt() for j in lang.range(i))
+
+
+def closed_form(a):
+    return torch.stack([sum(a[j] * a[j + 1 : i + 1].prod() for j in range(4)) for i in range(4)])
+
+
+@case("a[N] -> out[N]", lambda: [randn(4)], closed_form)
+def products_between_two_indices(a):
+    def product(j, i):
+        return lang.prod(a[k] for k in lang.range(j + 1, i + 1))
+
+    return lambda i: lang.sum(a[j] * product(j, i) for j in lang.range(a.shape[0]))
+
+
+@case(
+    "table[V], small[V], u[N]:uint8 -> out[N], hashes[N]:int32",
+    lambda: [randn(200), randn(200), tensor([0, 44, 255, 7], dtype=torch.uint8)],
+    lambda table, small, u: (
+        table[u.long().clamp(0, 199)] + small[u.long() % 200] + 1,
+        (torch.arange(4).int() * 1103515245 + 12345) % 1000,
+    ),
+)
+def narrow_integers(table, small, u):
+    def element(i):
+        total = table[u[i].clamp(0, table.shape[0] - 1)]
+        total += small[u[i] % small.shape[0]]
+        return total + 1
+
+    return element, lambda i: (i.int() * 1103515245 + 12345) % 1000
+
+
+@case(
+    "a[N], weight[] -> out[]",
+    lambda: [randn(40), tensor(2.0)],
+    lambda a, weight: torch.where(weight > 0, a.exp().sum(), a.amax()) * weight,
+)
+def one_number_chooses_between_stages(a, weight):
+    """Halide would read that number on the host, to skip a stage."""
+    total = lang.sum(a[i].exp() for i in lang.range(a.shape[0]))
+    return torch.where(weight > 0, total, lang.amax(a)) * weight
+
+
 def results(function, arguments):
     """The outputs, and the gradients of a weighted sum of them."""
     leaves = [a.requires_grad_() for a in arguments if torch.is_tensor(a) and a.is_floating_point()]

@@ -2,6 +2,7 @@
 
 import math
 import traceback
+from itertools import accumulate
 
 import pytest
 import torch
@@ -35,6 +36,14 @@ MISTAKES = [
     (lambda a, ids, i, N: lang.sum(steps(a, N)), r"generator function.*lang\.scan"),
     (lambda a, ids, i, N: next(a[j] for j in lang.range(N)), "left early|outside the loop"),
     (lambda a, ids, i, N: sum(a[j] for j in range(N)), r"Use lang\.range"),
+    (lambda a, ids, i, N: lang.amax(accumulate(a[j] for j in lang.range(N))), "wrapped around"),
+    (
+        lambda a, ids, i, N: lang.sum(k * v for k, v in enumerate(a[j] for j in lang.range(N))),
+        "wrapped around",
+    ),
+    (lambda a, ids, i, N: lang.sum((i := i + a[j]) for j in lang.range(N)), "no :="),
+    (lambda a, ids, i, N: ids[i].byte() < 300, r"300 does not fit the uint8.*\.long"),
+    (lambda a, ids, i, N: a[i].round(decimals=2), "round does not take 'decimals'"),
     (lambda a, ids, i, N: math.exp(a[i]), "in place of float, int or math"),
     (lambda a, ids, i, N: torch.cumsum(a[i], 0), "torch's cumsum cannot.*pointwise"),
     (lambda a, ids, i, N: a[i].add_(1), "never change; use add"),

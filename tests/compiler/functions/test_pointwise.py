@@ -55,6 +55,7 @@ INTEGER_CASES = {
     "cube": lambda a, b: a**3,
     "clamp": lambda a, b: a.clamp(b, torch.full_like(b, 4)),
     "bytes wrap": lambda a, b: a.byte() * 77 + b.byte(),
+    "fmod of the least": lambda a, b: (a.char() * 0 - 127 - 1).fmod(5),
     "mixed widths": lambda a, b: a.byte() * b.char(),
     "bools": lambda a, b: ((a > 0) + (b > 0)) ^ ((a > 3) * (b < 2)) | ~(a != b),
 }

@@ -105,7 +105,9 @@ def _quotient(a: Expr, b: Expr) -> Expr:
 
 def fmod(input: Any, other: Any) -> Value:
     a, size = as_value(input), absolute(other)
-    return where(a < 0, -(-a % size), a % size)
+    if is_float(common_kind(a, size)):
+        return where(a < 0, -(-a % size), a % size)
+    return where((a < 0) & (a % size != 0), a % size - size, a % size)
 
 
 def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
@@ -143,6 +145,8 @@ def power(input: Any, exponent: Any) -> Any:
 def _on_bits(op: str, for_bools: Callable[..., Expr] | None = None) -> Callable[..., Value]:
     def function(*operands: Any) -> Value:
         values = list(map(as_value, operands))
+        if op == "bitwise_not" and values[0].weak and values[0].kind == "bool":
+            raise TypeError("~ of a Python bool is -1 or -2; write `flag == 0`")
         if is_float(kind := common_kind(*values)) or (kind == "bool" and not for_bools):
             raise TypeError(f"{op} needs integers, got {kind}")
 
@@ -211,7 +215,7 @@ def clamp(input: Any, min: Any = None, max: Any = None) -> Value:
             return result
         return select(limits[0].equals(limits[1]), apply("clamp", a, *limits), result)
 
-    return computed(clamped, input, *ends.values())
+    return computed(clamped, input, *ends.values(), shrinks=True)
 
 
 def absolute(input: Any) -> Value:
@@ -348,7 +352,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sub": _with_alpha(_arithmetic("sub")),
     "mul": _arithmetic("mul", "and"),
     "floor_divide": lambda input, other: computed(_quotient, input, other),
-    "remainder": lambda input, other: computed(_remainder, input, other),
+    "remainder": lambda input, other: computed(_remainder, input, other, shrinks=True),
     "pow": power,
     "neg": lambda input: (
         as_value(input) * -1 if is_float(as_value(input).kind) else False - as_value(input)

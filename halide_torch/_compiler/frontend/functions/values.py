@@ -8,12 +8,15 @@ from typing import Any, NoReturn
 
 from ....lang._arrays import Array
 from ....lang._evaluator import current
-from ...ir.expr import INDEX, Expr, bits, cast, const, is_float
+from ...ir.expr import FALSE, INDEX, Expr, bits, cast, const, is_float, limits
 from ...ir.magnitudes import is_exact
 from ...ir.simplify import simplify
 
 if typing.TYPE_CHECKING:
     from .tracer import Tracer
+
+
+_NARROW = ("uint8", "int8", "int16")
 
 
 def _calling(name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -87,14 +90,14 @@ class Value:
             "to element. Use torch.where(condition, a, b), &, |, ~, torch.minimum or torch.maximum."
         )
 
-    def __index__(self) -> NoReturn:
+    def __index__(self, *_: Any) -> NoReturn:
         raise TypeError(
             "Python needs a plain number here, and this one is not known until the call. Use "
             "lang.range for a loop, an array in place of a list, and v.float(), v.long() or "
             "v ** 0.5 in place of float, int or math; or make the parameter keyword-only."
         )
 
-    __float__ = __int__ = __index__
+    __float__ = __int__ = __round__ = __index__
 
     def __repr__(self) -> str:
         return f"<traced {self.kind}; op.eager shows its values>"
@@ -103,7 +106,12 @@ class Value:
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
     from .pointwise import looked_up  # It builds on this module.
 
-    return looked_up(name)(*args, **kwargs)
+    try:
+        return looked_up(name)(*args, **kwargs)
+    except TypeError as error:
+        if "unexpected keyword argument" not in str(error):
+            raise
+        raise TypeError(f"an operator's {name} does not take {str(error).split()[-1]}") from None
 
 
 def tracer() -> "Tracer":
@@ -148,8 +156,27 @@ def as_kind(value: Value, kind: str, weak: bool = False) -> Value:
     expr = value.expr
     if kind == "bool" and expr.type != "bool":
         return Value(~expr.equals(0), weak=weak)
+    if kind == "int32" and value.kind == "int64" and not value.weak:
+        return Value(_wrapped(cast(INDEX, expr)), kind, weak)
     stays_an_index = kind == "int64" and expr.type == INDEX and is_exact(expr)
     return Value(expr if stays_an_index else cast(kind, expr), kind, weak)
+
+
+def _wrapped(e: Expr) -> Expr:
+    """An index has no limit, and an int32 does."""
+    if e.type != INDEX or not is_exact(e) or e.op not in ("add", "sub", "mul", "cast", "const"):
+        return e
+    return cast(INDEX, cast("uint32", e))
+
+
+def _check_fits(number: Value, kind: str) -> None:
+    low, high = -(2 ** (bits(kind) - 1)), limits(kind)[1]
+    fits = simplify((number.expr >= low) & (number.expr <= high))
+    problem = f"does not fit the {kind} that it meets. Call .long() on that first."
+    if fits is FALSE:
+        raise OverflowError(f"the number {number.expr.detail} {problem}")
+    if kind != "int32" or number.expr.op not in ("size", "scalar"):
+        tracer().scope.require(fits, "the number", number.expr, problem)
 
 
 def strong(given: Any) -> Value:
@@ -176,13 +203,23 @@ def common_kind(*values: Value) -> str:
     return functools.reduce(_wider, [v.kind for v in top if not v.weak] or [top[0].kind])
 
 
-def computed(function: Callable[..., Expr], *operands: Any, floating: bool = False) -> Value:
-    """`function` gets the operands in the type that torch promotes them to."""
+def computed(
+    function: Callable[..., Expr], *operands: Any, floating: bool = False, shrinks: bool = False
+) -> Value:
+    """`function` gets the operands in the type that torch promotes them to.
+
+    One that `shrinks` its operand gets a narrow integer as an index, so that the bounds are kept.
+    """
     values = list(map(as_value, operands))
     kind, weak = common_kind(*values), all(value.weak for value in values)
     kind = tracer().dtype if floating and not is_float(kind) else kind
-    exprs = [as_kind(value, kind).expr for value in values]
-    if any(expr.type == kind for expr in exprs):
-        exprs = [cast(kind, expr) for expr in exprs]
+    type_ = INDEX if shrinks and kind in _NARROW and all(v.weak for v in values[1:]) else kind
+    for value in values if type_ in (*_NARROW, "int32") else ():
+        if value.weak and value.kind == "int64":
+            _check_fits(value, type_)
+    exprs = [as_kind(value, type_).expr for value in values]
+    if any(expr.type == type_ for expr in exprs):
+        exprs = [cast(type_, expr) for expr in exprs]
     result = function(*exprs)
+    result = _wrapped(result) if kind == "int32" else result
     return Value(result, "bool" if result.type == "bool" else kind, weak)
