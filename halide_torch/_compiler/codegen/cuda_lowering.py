@@ -1,5 +1,8 @@
 """Lowers a pipeline for CUDA, and refuses one that would break the handoff."""
 
+import re
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import halide as hl
@@ -11,6 +14,7 @@ from .atomics import mend_cuda_loops
 from .pipelines import Pipeline
 
 _KERNEL_TEXT = ("cuda_buf", "cuda_gpu_source_kernels")  # Halide's own Buffers, for the PTX.
+_KERNEL = re.compile(r"^( *)gpu_block<.*?^\1}", re.MULTILINE | re.DOTALL)
 _STILL_WORKS = "The CPU operator still works."
 
 
@@ -36,10 +40,24 @@ def lower_for_cuda(
             f"it embeds the Buffer '{embedded[0]}', which Halide would upload to one device only; "
             f"pass it as an input, or leave CUDA to the automatic schedule. {_STILL_WORKS}"
         )
+    if given:
+        _refuse_host_reads(module)
     if atomic := given.atomic if given else pipeline.atomic:
         mend_cuda_loops(module, only_sums=pipeline.atomic)
     atomic = atomic and bool(given or not pipeline.repeatable)
     return module, traits._replace(unit_stride=vectorized, aligned=vectorized, atomic=atomic)
+
+
+def _refuse_host_reads(module: Any) -> None:
+    """To skip a stage, Halide may test a value before any kernel, where it cannot be read."""
+    with tempfile.TemporaryDirectory() as folder:
+        module.compile({hl.OutputFileType.conceptual_stmt: str(file := Path(folder, "lowered"))})
+        on_the_host = _KERNEL.sub("", file.read_text())
+    if read := re.search(r"let \S+\.(?:used|loaded) = .*?([\w$.]+)\[", on_the_host):
+        raise Refusal(
+            f"Halide would read '{read[1]}' on the host, to decide whether a stage is needed. Use "
+            f"hl.select in place of RDom.where, or pass that value as a scalar. {_STILL_WORKS}"
+        )
 
 
 def _refuse_host_stages(given: GivenSchedule) -> None:

@@ -24,7 +24,7 @@ from ..frontend.generators.idioms import recognized
 from ..frontend.generators.randomness import Keys
 from ..frontend.generators.running import Run
 from ..frontend.generators.splicing import Splicer
-from ..ir.expr import INDEX, Expr, const, is_float, load, node, replace, transform, var, walk
+from ..ir.expr import INDEX, Expr, cast, const, is_float, load, node, replace, transform, var, walk
 from ..ir.intervals import ANYWHERE, Analysis, Span
 from ..ir.magnitudes import UNKNOWN, Magnitude, Magnitudes, is_exact
 from ..ir.printer import expression_text
@@ -172,6 +172,7 @@ class OwnFuncs:
         written = self._read(slot.table)
         if written.op == "var" and is_place:
             return
+        original, written = written, transform(written, _unskipped) if self._on_gpu else written
         symbols = {v: node("scalar", INDEX, detail=v.detail) for v in written.variables}
 
         def as_data(e: Expr) -> Expr:
@@ -209,7 +210,7 @@ class OwnFuncs:
         promises = any(
             e.table_kind == "Call" and "promise" in e.name for e in slot.table.descendants()
         )
-        if promises or _needs_mending(root, is_place):
+        if promises or written is not original or _needs_mending(root, is_place):
             self._splicer.replace(slot, Translator({}, self._outside, on_gpu=self._on_gpu)(root))
 
     def _buffer_behind(self, name: str) -> str | None:
@@ -302,6 +303,13 @@ def _followed(e: Expr) -> Expr:
     """Each call is checked for it fitting, so it needs no test, which would spoil its bounds."""
     plain = _is_rounding(e) and e.type == INDEX and not e.data
     return node("rounded", INDEX, e.args) if plain else e
+
+
+def _unskipped(e: Expr) -> Expr:
+    """Halide would test a select's unchanging read on the host, to skip a GPU's stage."""
+    if e.op == "select" and any(c.op == "load" and not c.variables for c in walk(e.args[:1])):
+        return node("mux", e.type, (cast(INDEX, e.args[0]), e.args[2], e.args[1]))
+    return e
 
 
 def _needs_mending(root: Expr, is_place: bool) -> bool:

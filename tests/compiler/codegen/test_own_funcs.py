@@ -95,3 +95,33 @@ def test_an_index_with_no_bound_is_refused_by_name():
 
     with pytest.raises(ht.BuildError, match=r"'table' at cast:int32\(p\[x\]\).*hl\.clamp"):
         unbounded(torch.ones(16), torch.ones(3))
+
+
+@pytest.mark.cuda
+def test_one_number_that_makes_a_stage_needless_is_never_read_on_the_host():
+    def with_stage(use):
+        @operator("a[N], flag[] -> out[N]", schedule="manual", backward=False)
+        def flagged(g):
+            doubled = hl.Func("doubled")
+            doubled[x] = g.a[x] * 2
+            stages = [doubled.compute_root(), g.out, *use(g, doubled)]
+            for stage in stages * g.target().has_gpu_feature():
+                stage.gpu_tile(x, hl.Var(), hl.Var(), 32, hl.TailStrategy.GuardWithIf)
+
+        return flagged
+
+    def by_select(g, doubled):
+        g.out[x] = hl.select(g.flag[()] > 0, doubled[x], g.a[x])
+        return []
+
+    def by_where(g, doubled):
+        r = hl.RDom([(0, 2)])
+        r.where(g.flag[()] > 0)
+        g.out[x] = g.a[x]
+        g.out[x] += doubled[x] * r.x
+        return [g.out.update()]
+
+    a, flag = torch.arange(3.0).cuda(), torch.ones(()).cuda()
+    assert with_stage(by_select)(a, flag).tolist() == [0, 2, 4]
+    with pytest.raises(RuntimeError, match="would read 'flag' on the host"):
+        with_stage(by_where)(a, flag)
