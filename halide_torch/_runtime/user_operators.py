@@ -80,7 +80,7 @@ class _DeclaredOperator(Operator):
 
     def _explain(self, member: Registration, arguments: Sequence[Any]) -> str:
         requests, calls = zip(*passes_of(member, arguments), strict=True)
-        return explain_kernels(requests, calls[0].sizes)
+        return explain_kernels(requests, calls[0].sizes, torch.get_num_threads())
 
     def _tune(
         self, member: Registration, arguments: Sequence[Any], seconds: float, save: Path | None

@@ -14,8 +14,10 @@ from .isolation import run_isolated
 from .kernels import KernelRequest
 
 
-def explain_kernels(requests: Sequence[KernelRequest], sizes: Mapping[str, int]) -> str:
-    outcomes = dict(run_isolated([functools.partial(_lines, r, sizes) for r in requests]))
+def explain_kernels(
+    requests: Sequence[KernelRequest], sizes: Mapping[str, int], threads: int
+) -> str:
+    outcomes = dict(run_isolated([functools.partial(_lines, r, sizes, threads) for r in requests]))
     sections = []
     for index, request in enumerate(requests):
         lines = outcomes[index]
@@ -27,7 +29,7 @@ def explain_kernels(requests: Sequence[KernelRequest], sizes: Mapping[str, int])
     return "\n".join(sections)
 
 
-def _lines(request: KernelRequest, sizes: Mapping[str, int]) -> list[str]:
+def _lines(request: KernelRequest, sizes: Mapping[str, int], threads: int) -> list[str]:
     declaration, (_, path, dtype, variant) = request.declaration, request.kernel
     target, backward, spec = request.target(), request.backward, declaration.spec.derivative(path)
     written = read(declaration, backward, dtype, target, 1).program
@@ -41,5 +43,5 @@ def _lines(request: KernelRequest, sizes: Mapping[str, int]) -> list[str]:
     if not path and (name := declaration.autoscheduler(variant)):
         return [f"As {name} schedules it"]
     if setting.machine.gpu:
-        return explained(program, gpu_schedule(program, setting), Estimates(sizes))
-    return explained(program, cpu_schedule(program, setting), Estimates(sizes))
+        return explained(program, gpu_schedule(program, setting), Estimates(sizes), threads)
+    return explained(program, cpu_schedule(program, setting), Estimates(sizes), threads)

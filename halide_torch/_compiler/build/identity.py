@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ..binding import targets
 from ..frontend.declaration import Declaration
 from ..frontend.generators.running import prepare_to_read
-from ..frontend.reading import as_written
+from ..frontend.reading import as_written, essence
 from ..ir.printer import program_text
 from .isolation import run_isolated
 
@@ -32,7 +32,7 @@ def identity_of(declaration: Declaration) -> tuple[str, set[str]]:
             except Exception:  # It may be written for one of them alone.
                 texts.append(None)
             else:
-                texts.append(program_text(formula.program))
+                texts.append(program_text(essence(declaration, formula.program)))
                 keys |= formula.keys
     arguments = [[a.name, a.dims, a.dtype, a.batched] for a in (*spec.inputs, *spec.outputs)]
     facts = [spec.key, arguments, spec.dtypes, spec.gradient, spec.strided, spec.autocast]

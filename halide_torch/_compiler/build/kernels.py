@@ -23,7 +23,7 @@ from ..codegen.pipelines import Pipeline
 from ..codegen.pointwise import CPU_RANK, GPU_RANK
 from ..frontend.declaration import Declaration
 from ..frontend.generators.schedules import GivenSchedule
-from ..frontend.reading import read
+from ..frontend.reading import essence, read
 from ..ir.estimates import Estimates
 from ..ir.expr import node, size
 from ..ir.layouts import rearranged
@@ -155,7 +155,7 @@ def formula_digest(declaration: Declaration, dtype: str) -> str:
         formula = read(declaration, False, dtype, hl.get_host_target(), 1)
     except Exception:  # It may be written for a GPU alone; the build reports any other failure.
         return ""
-    return fingerprint(formula.program)
+    return fingerprint(essence(declaration, formula.program))
 
 
 def build_kernel(request: KernelRequest, cache: Cache) -> Entry:

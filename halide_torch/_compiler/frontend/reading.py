@@ -45,6 +45,11 @@ def as_written(
     return formula_of(declaration, backward, interface, target)
 
 
+def essence(declaration: Declaration, program: Program) -> Program:
+    """What names a formula. A function's checks follow from it, and quote its file and lines."""
+    return replace(program, requirements=()) if declaration.is_function else program
+
+
 def _of_rank(program: Program, spec: OperatorSpec, rank: int) -> Program:
     """A pointwise operator's trace has no dimension, and its package's Program has one."""
     tensors = [name for name, source in program.inputs.items() if source.contents is None]

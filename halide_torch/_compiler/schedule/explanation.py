@@ -15,7 +15,9 @@ from ..ir.stages import stages_of
 _REDUCTIONS = {"add": "sum", None: "running value"}
 
 
-def explained(written: Program, schedule: CpuSchedule | GpuSchedule, sizes: Estimates) -> list[str]:
+def explained(
+    written: Program, schedule: CpuSchedule | GpuSchedule, sizes: Estimates, threads: int
+) -> list[str]:
     """A line for each buffer, in torch's order of dimensions. `sizes` are a call's own."""
     program, placements = schedule.program, schedule.placements
     stages = stages_of(program)
@@ -26,7 +28,7 @@ def explained(written: Program, schedule: CpuSchedule | GpuSchedule, sizes: Esti
     on_the_cpu = {name: p for name, p in placements.items() if isinstance(p, CpuPlacement)}
     in_a_tile = PlacedFootprints(program, on_the_cpu, sizes).held() if on_the_cpu else {}
 
-    lines, whole = [], 0.0
+    lines, whole, tiles = [], 0.0, 0.0
     for name, stage in stages.items():
         placement, each = placements[name], sum(max(bits(v.type) // 8, 1) for v in stage.values)
         shape = [int(sizes.extent(span)) for span in reversed(stage.box)]
@@ -34,6 +36,7 @@ def explained(written: Program, schedule: CpuSchedule | GpuSchedule, sizes: Esti
             place = f"computed for each tile of {names[owner]}; "
             if on_the_cpu:
                 place += f"{_amount(in_a_tile[name] * each)} for each thread"
+                tiles += in_a_tile[name] * each
             else:
                 shape = shape[len(stages[owner].box) :]
                 place += f"{_amount(math.prod(shape) * each)} in a block's shared memory"
@@ -45,10 +48,8 @@ def explained(written: Program, schedule: CpuSchedule | GpuSchedule, sizes: Esti
         lines.append(f"{names[name]} {shape}{_kind(stage)}: {place}")
     if inlined := sorted({stage.label for stage in written.stages.values()} - seen.keys()):
         lines.append(f"Computed where they are read, with no memory: {', '.join(inlined)}")
-    return [
-        *lines,
-        f"Memory beside the inputs and results: at most {_amount(whole)}, and the tiles",
-    ]
+    memory = f"Memory beside the inputs and results: at most {_amount(whole + tiles * threads)}"
+    return [*lines, memory + f", on {threads} threads" * (tiles > 0 and threads > 1)]
 
 
 def _kind(stage: Stage) -> str:

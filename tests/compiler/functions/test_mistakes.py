@@ -136,3 +136,15 @@ def test_in_the_declaration(signature, function, message):
 def test_lang_needs_an_operator():
     with pytest.raises(RuntimeError, match=r"op\.eager"):
         lang.array(3, lambda i: i)
+
+
+@pytest.mark.parametrize(
+    ("reduce", "length"), [(lang.amax, 0), (lang.argmin, 0), (lambda a: lang.topk(a, 3)[0][0], 2)]
+)
+def test_too_few_terms(reduce, length):
+    @ht.operator("a[N] -> out[]")
+    def reduced(a):
+        return reduce(a)
+
+    with pytest.raises(RuntimeError, match="needs at least"):
+        reduced(torch.ones(length))

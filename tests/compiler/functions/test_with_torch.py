@@ -122,3 +122,13 @@ def test_it_needs_no_source_file():
     """
     done = subprocess.run([sys.executable, "-"], input=typed, capture_output=True, text=True)
     assert done.stdout == "7.0\n", done.stderr
+
+
+def test_moving_a_function_keeps_its_op_and_editing_it_does_not():
+    def op_of(blank_lines, offset):
+        source = f"def shifted(a, b): return lambda i: a[i] + b[i + {offset}]"
+        exec("\n" * blank_lines + source, scope := {})
+        return ht.operator("a[N], b[M] -> out[N]")(scope["shifted"]).op
+
+    assert op_of(0, 1) is op_of(5, 1)
+    assert op_of(0, 1) is not op_of(0, 2)

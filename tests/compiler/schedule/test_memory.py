@@ -70,3 +70,15 @@ def test_results_that_share_tiles_are_right():
     ]
     assert "shared with other results" in ht.explain(scan, *tensors)
     assert_close(gradients(scan, *tensors), gradients(reference, *tensors))
+
+
+def test_explain_counts_each_threads_tiles():
+    def kibibytes(pattern):
+        found = re.findall(pattern.format(r"([\d.]+) (bytes|KiB|MiB)"), forward)
+        return sum(float(n) * {"bytes": 2**-10, "KiB": 1, "MiB": 2**10}[unit] for n, unit in found)
+
+    tensors = torch.empty(4096, 64), torch.empty(64, 16), torch.empty(4096, 16)
+    forward = ht.explain(scan, *tensors).partition("(backward")[0]
+    tiles, whole = kibibytes("; {} for each thread"), kibibytes("stored whole, {}")
+    assert tiles > 0
+    assert kibibytes("at most {}") == pytest.approx(whole + tiles * torch.get_num_threads(), 1e-2)

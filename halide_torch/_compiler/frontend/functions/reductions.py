@@ -25,7 +25,9 @@ def reduced(scope: Scope, kind: Reduction, loops: Sequence[Expr], term: Value) -
     if kind in ("sum", "prod"):
         return _folded(scope, kind, loops, term if is_float(term.kind) else as_kind(term, "int64"))
     if _is_even(scope, loops):
-        scope.require(_count(scope, loops) > 0, f"lang.{kind} needs at least one term.")
+        scope.require(
+            _count(scope, loops) > 0, f"lang.{kind} needs at least one term.", around=loops
+        )
     number = as_kind(term, "uint8") if term.kind == "bool" else term
     return as_kind(_folded(scope, kind, loops, number), term.kind)
 
@@ -55,7 +57,9 @@ def best(
     if not _is_even(scope, loops[:-1]):
         raise TypeError(f"{caller}: only its first lang.range may have ends that vary")
     if _is_even(scope, loops):
-        scope.require(_count(scope, loops) >= count, f"{caller} needs at least {count} terms.")
+        scope.require(
+            _count(scope, loops) >= count, f"{caller} needs at least {count} terms.", around=loops
+        )
     key = as_kind(term, "uint8" if term.kind == "bool" else term.kind).detach()
     key_type, width = key.kind, 1 + len(loops)
     candidate = (cast(key_type, key.expr), *loops)

@@ -1,13 +1,12 @@
 """The open loops of a trace: their ranges, the stages made inside them, and what they require."""
 
-import functools
 import itertools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from ....lang._evaluator import Loop
-from ...ir.expr import FALSE, INDEX, Expr, every, node, var, walk
+from ...ir.expr import INDEX, Expr, every, node, var, walk
 from ...ir.expr import replace as replaced
 from ...ir.intervals import Analysis, Span
 from ...ir.program import Builder, Requirement, Stage, Update, Values, at, axes, counters
@@ -84,12 +83,12 @@ class Scope:
             ends[side] = substitute(end, {stand_in: v for v, stand_in in fixed.items()})
         return Span(*ends)
 
-    def require(self, condition: Expr, *message: str | Expr) -> None:
-        """Of sizes and scalars. It is checked on each call at which the open loops have a step."""
-        hulls = (self.hulls[variable_of(loop)] for loop in self.loops)
-        idle = functools.reduce(Expr.__or__, (hull.high < hull.low for hull in hulls), FALSE)
-        if not Analysis({}).proves(condition):
-            condition = simplify(condition | idle)
+    def require(self, condition: Expr, *message: str | Expr, around: Collection[Expr] = ()) -> None:
+        """Of sizes and scalars, wherever the open loops have a step; or those `around` these."""
+        variables = (v for v in map(variable_of, self.loops) if v not in around)
+        have_steps = [simplify(self.hulls[v].low <= self.hulls[v].high) for v in variables]
+        if not Analysis({}).proves(condition, have_steps):
+            condition = simplify(condition | ~every(have_steps))
             requirement = Requirement(condition, (f"{users_line()}:", *message))
             self.requirements.setdefault(condition, requirement)
 
