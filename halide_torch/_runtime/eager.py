@@ -77,14 +77,10 @@ class _Precision(TorchFunctionMode):
         function = _NOT_IN_PLACE.get(function.__name__, function)
         result = function(*args, **(kwargs or {}))
         tensors = [arg for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, Tensor)]
-        is_cast = function.__name__ in ("float", "double", "to", "type")
-        if not isinstance(result, Tensor) or not result.is_floating_point() or is_cast:
+        if not isinstance(result, Tensor) or function.__name__ in ("float", "double", "to", "type"):
             return result
-        if (
-            result.dtype == self._dtype
-            or not tensors
-            or any(t.is_floating_point() for t in tensors)
-        ):
+        from_integers = bool(tensors) and not any(t.is_floating_point() for t in tensors)
+        if not (from_integers and result.is_floating_point()) or result.dtype == self._dtype:
             return result
 
         def precise(arg: Any) -> Any:
@@ -198,13 +194,10 @@ class _Eager:
         for loop in (loop for loop in loops if loop in self._runs):
             term = term.where(self._runs[loop], self.like(idle, term))
         whole = self._spread(term, loops)
-        return (
-            whole.permute(*reversed(range(len(loops))), *range(len(loops), whole.dim())).flatten(
-                0, len(loops) - 1
-            )
-            if loops
-            else whole[None]
-        )
+        if not loops:
+            return whole[None]
+        outermost_first = (*reversed(range(len(loops))), *range(len(loops), whole.dim()))
+        return whole.permute(outermost_first).flatten(0, len(loops) - 1)
 
     def reduced(self, kind: Reduction, loops: Sequence[Loop], term: Tensor) -> Tensor:
         if kind == "logsumexp" and not term.is_floating_point():

@@ -48,8 +48,8 @@ def explained(
         lines.append(f"{names[name]} {shape}{_kind(stage)}: {place}")
     if inlined := sorted({stage.label for stage in written.stages.values()} - seen.keys()):
         lines.append(f"Computed where they are read, with no memory: {', '.join(inlined)}")
-    memory = f"Memory beside the inputs and results: at most {_amount(whole + tiles * threads)}"
-    return [*lines, memory + f", on {threads} threads" * (tiles > 0 and threads > 1)]
+    total = f"Memory beside the inputs and results: at most {_amount(whole + tiles * threads)}"
+    return [*lines, total + f", on {threads} threads" * (tiles > 0 and threads > 1)]
 
 
 def _kind(stage: Stage) -> str:

@@ -302,6 +302,11 @@ def one_number_chooses_between_stages(a, weight):
     return torch.where(weight > 0, total, lang.amax(a)) * weight
 
 
+@case("a[N], b[M] -> out[]", lambda: [randn(5), randn(3)], lambda a, b: a[:3] @ b)
+def the_shorter_size(a, b):
+    return lang.sum(a[i] * b[i] for i in lang.range(torch.sym_min(a.shape[0], b.shape[0])))
+
+
 def results(function, arguments):
     """The outputs, and the gradients of a weighted sum of them."""
     leaves = [a.requires_grad_() for a in arguments if torch.is_tensor(a) and a.is_floating_point()]

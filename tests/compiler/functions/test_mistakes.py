@@ -44,6 +44,7 @@ MISTAKES = [
     (lambda a, ids, i, N: lang.sum((i := i + a[j]) for j in lang.range(N)), "no :="),
     (lambda a, ids, i, N: ids[i].byte() < 300, r"300 does not fit the uint8.*\.long"),
     (lambda a, ids, i, N: a[i].round(decimals=2), "round does not take 'decimals'"),
+    (lambda a, ids, i, N: torch.max(a[i], 0), "needs two values. Use clamp"),
     (lambda a, ids, i, N: math.exp(a[i]), "in place of float, int or math"),
     (lambda a, ids, i, N: torch.cumsum(a[i], 0), "torch's cumsum cannot.*pointwise"),
     (lambda a, ids, i, N: a[i].add_(1), "never change; use add"),

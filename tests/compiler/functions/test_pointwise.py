@@ -105,11 +105,8 @@ def test_values_of_floats(dtype):
         known = a[0].isfinite() if name in ("gelu", "lerp") else torch.ones_like(row).bool()
         floor = 0 if name in ("log1p", "expm1", "tanh", "sin") else tolerance
         close = torch.isclose(row, expected, tolerance, floor, equal_nan=True) | ~known
-        wrong += (
-            [(name, *(t[~close][0].item() for t in (a[0], b[0], row, expected)))]
-            if not close.all()
-            else []
-        )
+        if not close.all():
+            wrong.append((name, *(t[~close][0].item() for t in (a[0], b[0], row, expected))))
     assert not wrong, str(wrong)
 
 
@@ -126,11 +123,8 @@ def test_gradients_of_floats_at_ties_too():
     for found, expected in zip(ours, theirs, strict=True):
         close = torch.isclose(found, expected, 1e-7, 1e-12) | ~(expected + values).isfinite()
         for k, name in enumerate(cases):
-            wrong += (
-                [(name, *(t[k][~close[k]][0].item() for t in (a, b, found, expected)))]
-                if not close[k].all()
-                else []
-            )
+            if not close[k].all():
+                wrong.append((name, *(t[k][~close[k]][0].item() for t in (a, b, found, expected))))
     assert not wrong, str(wrong)
 
 

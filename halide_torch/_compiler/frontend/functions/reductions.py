@@ -8,7 +8,7 @@ from ...ir.expr import Expr, apply, cast, const, is_float, node, select
 from ...ir.intervals import first
 from ...ir.program import axes, identity, own
 from ...ir.simplify import simplify, substitute
-from .pointwise import where
+from .primitives import where
 from .scope import Scope
 from .values import Value, as_kind, tracer
 
