@@ -17,8 +17,8 @@ quick: $(VENV)/installed-for-tests
 	$(BIN)/python -m pytest -n 2 -m "not cuda" tests/compiler/test_random_programs.py
 
 test: $(VENV)/installed-for-tests
-	$(BIN)/python -m pytest -n 2 -m "not cuda"
-	$(BIN)/python -m tests.simulator -m pytest -n 2 -m cuda
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not cuda"
+	$(BIN)/python -m tests.simulator -m pytest -n 2 --dist worksteal -m cuda
 
 lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff check .

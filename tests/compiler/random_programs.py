@@ -132,6 +132,8 @@ def check_seed(seed, device="cpu"):
         if seed % 3 == 1:
             return check(recipe(seed), device, SHAPES if device == "cpu" else SHAPES[:-1:2])
         shapes = [(2, 70), (70, 3), (17, 19), (1, 33), (16, 32), (4, 12), (66, 130), (5, 300)]
+        if simulator.is_active():  # Still more than a block's threads, in a fifth of the pairs.
+            shapes[-1] = (5, 140)
         with kernels_for(exact=seed % 9 != 2):
             check(recipe(seed), device, [random.Random(seed).choice(shapes)])
 
