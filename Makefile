@@ -14,7 +14,7 @@ demo: $(VENV)/installed
 
 quick: $(VENV)/installed-for-tests
 	$(BIN)/python -m pytest -n 2 -m "not cuda and not compiler"
-	$(BIN)/python -m pytest -n 2 -m "not cuda" tests/compiler/test_random_programs.py
+	$(BIN)/python -m pytest -n 2 tests/compiler/test_random_programs.py -k on_the_cpu
 
 test: $(VENV)/installed-for-tests
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not cuda"
