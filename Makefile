@@ -17,7 +17,7 @@ quick: $(VENV)/installed-for-tests
 	$(BIN)/python -m pytest -n 2 tests/compiler/test_random_programs.py -k on_the_cpu
 
 test: $(VENV)/installed-for-tests
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not cuda"
+	$(BIN)/python -m pytest -n 2 -m "not cuda"
 	$(BIN)/python -m tests.simulator -m pytest -n 2 --dist worksteal -m cuda
 
 lint: $(VENV)/installed-for-tests
