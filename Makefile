@@ -7,7 +7,7 @@ SOURCES := pyproject.toml setup.py CMakeLists.txt build_ops.py \
 	$(shell find generators halide_torch -name '*.py' -o -name '*.cpp' -o -name '*.h' -o -name '*.in')
 CXX_FILES := $(shell find halide_torch tests tools examples -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo quick test lint test-originals benchmark wheels matrix sanitize test-windows
+.PHONY: demo quick test test-build lint test-originals benchmark wheels matrix sanitize test-windows
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/train.py
@@ -19,6 +19,11 @@ quick: $(VENV)/installed-for-tests
 test: $(VENV)/installed-for-tests
 	$(BIN)/python -m pytest -n 2 -m "not cuda"
 	$(BIN)/python -m tests.simulator -m pytest -n 2 --dist worksteal -m cuda
+
+# pytest enters a folder called build only when it is named.
+test-build: $(VENV)/installed-for-tests
+	$(BIN)/python -m pytest -n 2 -m "not cuda" tests/compiler/build
+	$(BIN)/python -m tests.simulator -m pytest -n 2 -m cuda tests/compiler/build
 
 lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff check .

@@ -70,7 +70,7 @@ def test_only_what_changed_is_rebuilt(project):
 def test_readable_output(project):
     finish(build(project, "--emit", "stmt", "assembly", "ptx"))
     kernels = project / "build/ops/kernels"
-    assert "parallel" in next(kernels.glob("twice_*_baseline_*.stmt")).read_text()
+    assert "ramp(" in next(kernels.glob("twice_*_baseline_*.stmt")).read_text()
     assert ".text" in next(kernels.glob("twice_*_baseline_*.assembly")).read_text()
     assert ".entry" in next(kernels.glob("twice_*_cuda_*.ptx")).read_text()
     assert "_argv" in next(kernels.glob("twice_*_cuda_*.h")).read_text()
