@@ -26,6 +26,7 @@ KERNEL = """
 }
 """
 INCREMENT = "ld.global.b32 %r0, [%rd0]; add.s32 %r0, %r0, 1; st.global.b32 [%rd0], %r0;"
+ADD_ATOMICALLY = "atom.global.add.u32 %r0, [%rd0], 1;"
 
 
 def load(body: str) -> tuple[int, ctypes.c_void_p]:
@@ -118,7 +119,7 @@ def test_a_fault_surfaces_at_the_next_wait(body: str, device: str, fault: str) -
 
 def test_traffic_is_counted(counter: torch.Tensor) -> None:
     with control.record() as recording:
-        launch(INCREMENT + " ld.global.b32 %r1, [%rd0];", counter, grid=(3, 1, 1), threads=5)
+        launch(f"{ADD_ATOMICALLY} ld.global.b32 %r1, [%rd0];", counter, grid=(3, 1, 1), threads=5)
         torch.cuda.synchronize()
     (counted,) = recording.launches
     assert (counted.bytes_loaded, counted.bytes_stored, recording.bytes_moved) == (120, 60, 180)
@@ -128,7 +129,8 @@ def test_threads_take_their_turns_in_each_order(counter: torch.Tensor) -> None:
     last = []
     for order in control.THREAD_ORDERS:
         with control.thread_order(order):
-            launch("mov.u32 %r0, %tid.x; st.global.b32 [%rd0], %r0;", counter, threads=100)
+            swap = "ld.global.b32 %r1, [%rd0]; atom.global.cas.b32 %r1, [%rd0], %r1, %r0;"
+            launch(f"mov.u32 %r0, %tid.x; {swap}", counter, threads=100)
         last.append(counter.item())
     assert last[:2] == [99, 0] and 0 < last[2] < 99
 
@@ -153,6 +155,41 @@ def test_threads_may_share_a_place_only_to_store_the_same(counter: torch.Tensor)
     torch.cuda.synchronize()
     launch(store.format("%tid.x"), counter, threads=4, shared=16)
     with pytest.raises(RuntimeError, match="missing barrier"):
+        torch.cuda.synchronize()
+
+
+SWAP = "mov.u32 %r0, %tid.x; shfl.sync.bfly.b32 %r1|%p0, %r0, 1, 31, {};"
+FIRST_TWO = "mov.u32 %r2, %tid.x; setp.lt.u32 %p0, %r2, 2;"
+
+
+def test_shuffles_exchange_values(counter: torch.Tensor) -> None:
+    weigh = "mul.lo.s32 %r1, %r1, %r0; atom.global.add.u32 %r0, [%rd0], %r1;"
+    launch(f"{SWAP.format(-1)} {weigh}", counter, threads=64)
+    assert counter.item() == sum(lane * (lane ^ 1) for lane in range(64))
+
+
+@pytest.mark.parametrize(
+    ("body", "blocks", "fault"),
+    [
+        (SWAP.format(-1), 1, "names a lane that is absent"),
+        (f"{FIRST_TWO} @%p0 ret; {SWAP.format(15)}", 1, "names a lane that is absent"),
+        (SWAP.format(7), 1, "leaves out a lane"),
+        (f"{FIRST_TWO} @%p0 bar.sync 0; @!%p0 bar.sync 0;", 1, "do not reach the same barriers"),
+        (f"{FIRST_TWO} @%p0 bar.sync 0;", 1, "do not reach the same barriers"),
+        (INCREMENT, 1, "racing global"),
+        (
+            f"mov.u32 %r2, %tid.x; setp.ne.u32 %p0, %r2, 0; @%p0 ret; {INCREMENT}",
+            2,
+            "racing global",
+        ),
+    ],
+    ids=["short warp", "exited", "narrow mask", "two barriers", "skipped", "threads", "blocks"],
+)
+def test_threads_that_do_not_work_together_are_caught(
+    body: str, blocks: int, fault: str, counter: torch.Tensor
+) -> None:
+    launch(body, counter, grid=(blocks, 1, 1), threads=4)
+    with pytest.raises(RuntimeError, match=fault):
         torch.cuda.synchronize()
 
 

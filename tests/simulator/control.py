@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 CUDA_ERROR_UNKNOWN = 999
 THREAD_ORDERS = ("forward", "backward", "shuffled")
@@ -28,12 +28,32 @@ class Launch:
     bytes_loaded: int  # From global memory, by all threads, as if there were no cache.
     bytes_stored: int
     shared_bytes: int  # For each block.
+    ptx_address: int
+    counts: list[float]  # The fields of Counts, if it was sampled.
+
+    @property
+    def ptx(self) -> str:
+        return ctypes.string_at(self.ptx_address).decode()
+
+
+class Counts(NamedTuple):
+    """As in csrc/ptx.h."""
+
+    slots: float
+    wavefronts: float
+    l2_bytes: float
+    memory_bytes: float
+    atomic_sectors: float
+    atomics_at_one_place: float
+    slots_in_a_warp: float
+    waits_in_a_warp: float
 
 
 @dataclass
 class Recording:
     launches: list[Launch] = field(default_factory=list)
     calls: Counter[str] = field(default_factory=Counter)
+    peak_bytes: int = 0  # From the driver, beyond those that were allocated before.
 
     @property
     def bytes_moved(self) -> int:
@@ -54,16 +74,19 @@ def calls() -> Counter[str]:
 
 
 @contextmanager
-def record() -> Iterator[Recording]:
-    """Collects the launches and calls of every thread. They can be read after the block."""
+def record(sampled: bool = False) -> Iterator[Recording]:
+    """Collects the launches and calls of every thread. They can be read after the block.
+
+    A launch that is `sampled` runs only a few blocks, and so gives wrong values.
+    """
     recording, before = Recording(), calls()
-    library().simulator_set_recording(True)
+    library().simulator_set_recording(True, sampled)
     try:
         yield recording
     finally:
-        library().simulator_set_recording(False)
+        library().simulator_set_recording(False, False)
         recording.launches = [Launch(**fields) for fields in _report()["launches"]]
-        recording.calls = calls() - before
+        recording.calls, recording.peak_bytes = calls() - before, _report()["peak_bytes"]
 
 
 @contextmanager

@@ -142,7 +142,7 @@ class _HostView:
         storage = tensor.untyped_storage()
         address = storage.data_ptr()
         if address not in self._storages:
-            self._storages[address] = torch._C._construct_storage_from_data_pointer(
+            self._storages[address] = torch._C._construct_storage_from_data_pointer(  # type: ignore[assignment]
                 address, torch.device("cpu"), storage.nbytes()
             )
         alias = torch.empty(0, dtype=tensor.dtype)

@@ -20,12 +20,13 @@ struct LoadedKernel {
 
 struct LoadedModule {
   Context* context;
+  std::string text;
   ptx::Module program;
   std::map<std::string, LoadedKernel> kernels;
 };
 
 void check_limits(const ptx::Launch& launch) {
-  const auto& [grid, block, shared_bytes, arguments, order] = launch;
+  const auto& [grid, block, shared_bytes, arguments, order, sampled] = launch;
   const uint64_t threads = uint64_t{block[0]} * block[1] * block[2];
   const bool fits = grid[0] && grid[1] && grid[2] && grid[0] <= INT32_MAX && grid[1] <= 65535 &&
                     grid[2] <= 65535 && threads && threads <= 1024 && block[2] <= 64 &&
@@ -108,7 +109,7 @@ SIMULATOR_EXPORT Status cuCtxPopCurrent_v2(Context** context) {
 SIMULATOR_EXPORT Status cuModuleLoadDataEx(void** module, const char* text, unsigned, int*,
                                            void**) {
   return serve(__func__, [&](Machine& machine) {
-    *module = new LoadedModule{&machine.current_context(), ptx::parse(text), {}};
+    *module = new LoadedModule{&machine.current_context(), text, ptx::parse(text), {}};
   });
 }
 
@@ -135,13 +136,19 @@ SIMULATOR_EXPORT Status cuLaunchKernel(void* handle, unsigned grid_x, unsigned g
     }
     const ptx::Launch launch{{grid_x, grid_y, grid_z},
                              {block_x, block_y, block_z},
-                             shared_bytes,
+                             shared_bytes + kernel.function->shared_bytes,
                              copy_arguments(*kernel.function, arguments, machine),
-                             harness().thread_order};
+                             harness().thread_order,
+                             harness().sampling};
     check_limits(launch);
 
-    const auto record = std::make_shared<LaunchRecord>(
-        LaunchRecord{kernel.function->name, &context, given_stream, gettid(), launch, {}});
+    const auto record = std::make_shared<LaunchRecord>(LaunchRecord{kernel.function->name,
+                                                                    kernel.module->text.c_str(),
+                                                                    &context,
+                                                                    given_stream,
+                                                                    gettid(),
+                                                                    launch,
+                                                                    {}});
     if (harness().recording) harness().launches.push_back(record);
     stream.enqueue([&machine, kernel, record] {
       try {

@@ -1,5 +1,6 @@
 #include "harness.h"
 
+#include <bit>
 #include <cstdio>
 #include <cstdlib>
 #include <sstream>
@@ -41,7 +42,9 @@ void write_launch(std::ostream& json, const LaunchRecord& record) {
        << ",\"widest_store\":" << record.traffic.widest_store
        << ",\"bytes_loaded\":" << record.traffic.loaded
        << ",\"bytes_stored\":" << record.traffic.stored
-       << ",\"shared_bytes\":" << record.launch.shared_bytes;
+       << ",\"shared_bytes\":" << record.launch.shared_bytes
+       << ",\"ptx_address\":" << reinterpret_cast<uint64_t>(record.ptx);
+  write_numbers("counts", std::bit_cast<std::array<double, 8>>(record.traffic.counts));
   write_numbers("grid", record.launch.grid);
   write_numbers("block", record.launch.block);
   write_numbers("arguments", record.launch.arguments);
@@ -108,10 +111,12 @@ SIMULATOR_EXPORT void simulator_set_thread_order(ptx::ThreadOrder order) {
   harness().thread_order = order;
 }
 
-SIMULATOR_EXPORT void simulator_set_recording(bool recording) {
+SIMULATOR_EXPORT void simulator_set_recording(bool recording, bool sampling) {
   const std::lock_guard lock(harness().mutex);
-  harness().recording = recording;
-  if (recording) harness().launches.clear();
+  harness().recording = recording, harness().sampling = sampling;
+  if (!recording) return;
+  harness().launches.clear();
+  harness().bytes_before = harness().machine.peak_bytes = harness().machine.allocated_bytes;
 }
 
 // JSON: how often each entry point was ever called, and the launches of the latest recording.
@@ -122,6 +127,7 @@ SIMULATOR_EXPORT const char* simulator_report() {
   write_list(json, harness().calls, [&](const auto& entry) {
     json << "[\"" << entry.first << "\"," << entry.second << ']';
   });
+  json << ",\"peak_bytes\":" << harness().machine.peak_bytes - harness().bytes_before;
   json << ",\"launches\":";
   write_list(json, harness().launches, [&](const auto& record) { write_launch(json, *record); });
   json << '}';

@@ -14,6 +14,7 @@ namespace simulator {
 
 struct LaunchRecord {
   std::string kernel;
+  const char* ptx;  // Of its module, which is never unloaded.
   const Context* context;
   const Stream* stream;  // The handle as given, so null for the null stream.
   long thread;
@@ -39,7 +40,8 @@ struct Harness {
   std::optional<PlannedFailure> failure;
   std::map<std::string, long> calls;
   ptx::ThreadOrder thread_order = ptx::ThreadOrder::kForward;
-  bool recording = false;
+  bool recording = false, sampling = false;
+  size_t bytes_before = 0;  // That were allocated when the recording began.
   std::vector<std::shared_ptr<LaunchRecord>> launches;
 };
 

@@ -6,6 +6,8 @@
 #include <cstring>
 #include <utility>
 
+#include "harness.h"
+
 namespace simulator {
 namespace {
 
@@ -99,9 +101,11 @@ void* Machine::allocate(Context& context, size_t bytes) {
                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   }
   if (block == MAP_FAILED) throw Error(kOutOfMemory, "out of memory");
-  if (bytes <= kLargestPoisonedBlock) std::memset(block, 0xff, bytes);  // NaN in any float type.
+  // NaN in any float type. A sampled launch leaves most of its results unwritten.
+  if (bytes <= kLargestPoisonedBlock && !harness().sampling) std::memset(block, 0xff, bytes);
   context.allocations[reinterpret_cast<uint64_t>(block)] = bytes;
   context.allocated_bytes += bytes;
+  peak_bytes = std::max(peak_bytes, allocated_bytes += bytes);
   return block;
 }
 
@@ -116,7 +120,7 @@ void Machine::release(void* address) {
       if (stream.context == &context) stream.run_until(stream.enqueued);
     });
     munmap(address, allocation->second);
-    context.allocated_bytes -= allocation->second;
+    context.allocated_bytes -= allocation->second, allocated_bytes -= allocation->second;
     context.allocations.erase(allocation);
     return;
   }

@@ -96,6 +96,7 @@ class Machine {
   Graph* end_capture(Stream& stream);
 
   std::map<void*, size_t> pinned;
+  size_t allocated_bytes = 0, peak_bytes = 0;  // On all devices.
   // A kernel's fault surfaces at the next wait. Unlike a GPU's, it does not outlive that.
   std::optional<Error> pending_fault;
   std::array<std::array<int, 2>, kDeviceCount> compute_capability;

@@ -1,4 +1,5 @@
-// A PTX interpreter, as large as Halide's output needs. Whatever it does not know, it refuses.
+// A PTX interpreter, as large as Halide's and NVRTC's output needs. Whatever it does not know, it
+// refuses.
 #pragma once
 
 #include <array>
@@ -13,6 +14,8 @@
 #include "status.h"
 
 namespace simulator::ptx {
+
+constexpr unsigned kWarp = 32;
 
 // A thread's registers, parameters and local arrays are 64-bit slots of one frame.
 enum ReservedSlot : uint32_t {
@@ -48,6 +51,8 @@ struct Instruction {
   bool saturate = false;
   bool carry_in = false;
   bool carry_out = false;
+  bool read_only = false;  // It loads what no thread may store.
+  unsigned slots = 1;      // Its time in a scheduler, as so many float32 additions.
   int rounding = FE_TONEAREST;
   Space space = Space::kGeneric;
 };
@@ -60,10 +65,11 @@ struct Parameter {
 struct Function {
   std::string name;
   std::vector<Parameter> parameters;
-  uint32_t result = kZero;
+  Parameter result{kZero, 0};
+  unsigned shared_bytes = 0;        // In arrays of its own.
   uint32_t return_address = kZero;  // PTX from Halide has no recursion, so one slot is enough.
   size_t entry = 0;
-  bool has_barrier = false;
+  bool has_barrier = false;  // Or a shuffle.
 };
 
 struct Module {
@@ -91,6 +97,13 @@ struct Launch {
   unsigned shared_bytes;
   std::vector<uint64_t> arguments;
   ThreadOrder order = ThreadOrder::kForward;
+  bool sampled = false;  // Then only a few blocks run, to be counted.
+};
+
+// Over all of a launch's warps, except where the name says otherwise.
+struct Counts {
+  double slots = 0, wavefronts = 0, l2_bytes = 0, memory_bytes = 0, atomic_sectors = 0;
+  double atomics_at_one_place = 0, slots_in_a_warp = 0, waits_in_a_warp = 0;
 };
 
 // A launch's accesses to global memory, in bytes, as if there were no cache. An atomic is both.
@@ -99,15 +112,16 @@ struct Traffic {
   size_t widest_store = 0;
   uint64_t loaded = 0;
   uint64_t stored = 0;
+  Counts counts;  // If it was sampled.
 };
 
 class Memory;
 
 struct Thread {
-  enum class State { kRunning, kAtBarrier, kExited };
+  enum class State { kRunning, kAtBarrier, kAtShuffle, kExited };
 
   // Checks the access, and returns where it lands in the host's memory.
-  void* locate(Space space, uint64_t address, size_t bytes, Access access,
+  void* locate(const Instruction& instruction, uint64_t address, size_t bytes, Access access,
                const void* stored = nullptr) const;
 
   uint64_t* frame;
@@ -116,6 +130,12 @@ struct Thread {
   size_t number = 0;  // Within its block, from 1.
   State state = State::kRunning;
   bool carry = false;
+  uint64_t slots = 0;
+  uint32_t jumps = 0;
+  struct {
+    uint32_t value, mask, source;
+    bool in_range;
+  } shuffle{};
 };
 
 Module parse(std::string_view text);

@@ -245,7 +245,8 @@ Handler memory_access(std::string_view name, std::string_view type, Modifiers& m
   }
   instruction.space = take_space(modifiers);
   // Caching and ordering make no difference here, and the operands give a vector's length.
-  for (const char* hint : {"nc", "volatile", "relaxed", "sys", "gpu", "cta", "v2", "v4"}) {
+  instruction.read_only = modifiers.take("nc");
+  for (const char* hint : {"volatile", "relaxed", "sys", "gpu", "cta", "v2", "v4"}) {
     modifiers.take(hint);
   }
   if (name == "ld") return for_number(type, HANDLER(load<T>));
@@ -283,6 +284,12 @@ Handler choose_handler(Modifiers& modifiers, size_t destinations, Instruction& i
     if (instruction.operands.size() > 2) return for_integer(type, HANDLER(pack<T>));
     return on_integers("b64", kIdentity);
   }
+  if (name == "shfl" && modifiers.take("sync") && destinations == 2) {
+    if (modifiers.take("up")) return post_shuffle<Shuffle::kUp>;
+    if (modifiers.take("down")) return post_shuffle<Shuffle::kDown>;
+    if (modifiers.take("bfly")) return post_shuffle<Shuffle::kButterfly>;
+    if (modifiers.take("idx")) return post_shuffle<Shuffle::kIndex>;
+  }
   if (name == "selp") return select;
   if (name == "cvt") return conversion(type, modifiers, instruction);
   if (name == "cvta") return address_conversion(modifiers, instruction);
@@ -293,10 +300,24 @@ Handler choose_handler(Modifiers& modifiers, size_t destinations, Instruction& i
   return arithmetic(name, type, modifiers, instruction);
 }
 
+// Special functions and shuffles have a quarter of the lanes, and exact divisions are sequences.
+unsigned slots_of(Modifiers modifiers) {
+  const std::string_view name = modifiers.take_first();
+  const auto is = [&](std::initializer_list<std::string_view> names) {
+    return std::ranges::count(names, name) > 0;
+  };
+  if (is({"mov", "cvta"}) || modifiers.take("param")) return 0;
+  if (is({"shfl"}) || modifiers.take("approx")) return 4;
+  const std::string_view type = modifiers.take_last();
+  if (is({"div", "rem", "sqrt", "rcp"})) return type.ends_with("64") ? 60 : type == "f32" ? 10 : 18;
+  return type == "f64" && !is({"ld", "st"}) ? 2 : 1;
+}
+
 }  // namespace
 
 void decode(std::string_view mnemonic, size_t destinations, Instruction& instruction) {
   Modifiers modifiers(mnemonic);
+  instruction.slots = slots_of(modifiers);
   instruction.run = choose_handler(modifiers, destinations, instruction);
   if (!instruction.run || !modifiers.empty()) {
     throw Error(kInvalidPtx, "unknown opcode " + std::string(mnemonic));

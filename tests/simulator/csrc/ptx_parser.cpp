@@ -74,7 +74,7 @@ class Parser {
       const std::string_view directive = tokens_.next();
       if (directive == ".version" || directive == ".target" || directive == ".address_size") {
         tokens_.next();
-      } else if (directive == ".const") {
+      } else if (directive == ".const" || directive == ".global") {
         constant_array();
       } else if (directive == ".entry" || directive == ".func") {
         function(directive == ".entry");
@@ -113,6 +113,7 @@ class Parser {
   }
 
   uint32_t declare(const std::string& name) {
+    if (!shadowed_.empty() && names_.contains(name)) shadowed_.back().emplace(name, names_[name]);
     names_[name] = {module_.frame_slots};
     return module_.frame_slots++;
   }
@@ -120,8 +121,9 @@ class Parser {
   Parameter parameter() {
     tokens_.expect(".param");
     const auto [name, bytes] = variable();
-    if (bytes > sizeof(uint64_t)) throw Error(kInvalidPtx, "parameter " + name + " is too wide");
-    return {declare(name), bytes};
+    const Parameter declared{declare(name), bytes};
+    module_.frame_slots += (bytes - 1) / sizeof(uint64_t);
+    return declared;
   }
 
   void constant_array() {
@@ -142,6 +144,12 @@ class Parser {
     module_.frame_slots += module_.frame_slots % 2;  // Aligned for the widest vector.
     names_[name] = {kFrameAddress, module_.frame_slots * sizeof(uint64_t)};
     module_.frame_slots += (bytes + sizeof(uint64_t) - 1) / sizeof(uint64_t);
+  }
+
+  void shared_array(Function& function) {
+    const auto [name, bytes] = variable();
+    names_[name] = {kZero, function.shared_bytes};
+    function.shared_bytes += (bytes + 15) / 16 * 16;
   }
 
   void registers() {
@@ -174,13 +182,15 @@ class Parser {
     }
     if (tokens_.take(";")) return;
 
+    while (tokens_.peek() != "{") tokens_.next();  // Limits on its launch.
     labels_[entry->first] = function.entry = module_.code.size();
     tokens_.expect("{");
-    for (int depth = 1; depth > 0;) {
+    for (shadowed_.emplace_back(); !shadowed_.empty();) {
       if (tokens_.take("{")) {
-        ++depth;
+        shadowed_.emplace_back();
       } else if (tokens_.take("}")) {
-        --depth;
+        for (const auto& [name, outer] : shadowed_.back()) names_[name] = outer;
+        shadowed_.pop_back();
       } else {
         statement(function);
       }
@@ -192,7 +202,7 @@ class Parser {
     Function function;
     if (!is_kernel) function.return_address = module_.frame_slots++;
     if (tokens_.take("(")) {
-      function.result = parameter().slot;
+      function.result = parameter();
       tokens_.expect(")");
     }
     function.name = tokens_.next();
@@ -214,6 +224,8 @@ class Parser {
       registers();
     } else if (tokens_.take(".local")) {
       local_array();
+    } else if (tokens_.take(".shared")) {
+      shared_array(function);
     } else if (tokens_.peek() == ".param") {
       parameter();
     } else if (tokens_.take(".pragma")) {
@@ -247,7 +259,9 @@ class Parser {
     }
     emit("mov.b64", {{callee.return_address}, {kZero, module_.code.size() + 2}});
     jump(found->first);
-    for (const Operand& result : results) emit("mov.b64", {result, {callee.result}});
+    for (uint32_t i = 0; i * sizeof(uint64_t) < callee.result.bytes; ++i) {
+      emit("mov.b64", {{results.at(0).slot + i}, {callee.result.slot + i}});
+    }
   }
 
   void instruction(Function& function) {
@@ -265,10 +279,15 @@ class Parser {
     } else {
       std::vector<Operand> list;
       if (tokens_.peek() != ";") operands(list);
+      if (mnemonic.starts_with("shfl") && list.size() == 1) list.push_back({module_.frame_slots++});
       const size_t destinations = list.size();
       while (tokens_.take(",")) operands(list);
+      if (mnemonic.find(".param") != mnemonic.npos) {  // A wide parameter has several slots.
+        Operand& address = mnemonic.starts_with("ld") ? list.back() : list.front();
+        address = {uint32_t(address.slot + address.constant / 8), address.constant % 8};
+      }
       emit(mnemonic, std::move(list), destinations);
-      function.has_barrier |= mnemonic.starts_with("bar");
+      function.has_barrier |= mnemonic.starts_with("bar") || mnemonic.starts_with("shfl");
     }
     module_.code.back().guard = guard;
     module_.code.back().guard_negated = negated;
@@ -312,6 +331,7 @@ class Parser {
   Tokens tokens_;
   Module module_;
   std::map<std::string, Operand, std::less<>> names_;  // A later declaration hides an earlier one.
+  std::vector<std::map<std::string, Operand>> shadowed_;  // By each open block.
   std::map<std::string_view, size_t> labels_;
   std::vector<std::pair<size_t, std::string_view>> jumps_;
 };

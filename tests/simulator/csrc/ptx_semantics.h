@@ -75,11 +75,30 @@ void write(Thread& thread, const Instruction& instruction, Value<T> value, size_
 
 inline void branch(Thread& thread, const Instruction& instruction) {
   thread.next = bits_of(thread, instruction.operands[0]);
+  ++thread.jumps;
 }
 
 template <Thread::State kState>
 void stop(Thread& thread, const Instruction&) {
   thread.state = kState;
+}
+
+enum class Shuffle { kUp, kDown, kButterfly, kIndex };
+
+// Its operands are the result, the predicate, the value, the lane, the segment and the mask.
+template <Shuffle kMode>
+void post_shuffle(Thread& thread, const Instruction& instruction) {
+  const auto word = [&](size_t index) { return int(read<uint32_t>(thread, instruction, index)); };
+  const int lane = (thread.number - 1) % kWarp, given = word(3) & 31, fixed = word(4) >> 8 & 31;
+  const int limit = (lane & fixed) | (word(4) & 31 & ~fixed);
+  const int source = kMode == Shuffle::kUp          ? lane - given
+                     : kMode == Shuffle::kDown      ? lane + given
+                     : kMode == Shuffle::kButterfly ? lane ^ given
+                                                    : (lane & fixed) | (given & ~fixed);
+  const bool in_range = kMode == Shuffle::kUp ? source >= limit : source <= limit;
+  thread.shuffle = {uint32_t(word(2)), uint32_t(word(5)), uint32_t(in_range ? source : lane),
+                    in_range};
+  thread.state = Thread::State::kAtShuffle;
 }
 
 inline void trap(Thread&, const Instruction&) { throw Error(kLaunchFailed, "a kernel trapped"); }
@@ -229,9 +248,8 @@ void convert(Thread& thread, const Instruction& instruction) {
 template <typename T>
 void load(Thread& thread, const Instruction& instruction) {
   const size_t lanes = instruction.operands.size() - 1;
-  const auto* source = static_cast<const char*>(
-      thread.locate(instruction.space, read<uint64_t>(thread, instruction, lanes),
-                    lanes * sizeof(T), Access::kLoad));
+  const auto* source = static_cast<const char*>(thread.locate(
+      instruction, read<uint64_t>(thread, instruction, lanes), lanes * sizeof(T), Access::kLoad));
   for (size_t lane = 0; lane < lanes; ++lane) {
     uint64_t bits = 0;
     std::memcpy(&bits, source + lane * sizeof(T), sizeof(T));
@@ -250,14 +268,14 @@ void store(Thread& thread, const Instruction& instruction) {
   }
   const size_t bytes = lanes * sizeof(T);
   const uint64_t address = read<uint64_t>(thread, instruction, 0);
-  std::memcpy(thread.locate(instruction.space, address, bytes, Access::kStore, stored.data()),
+  std::memcpy(thread.locate(instruction, address, bytes, Access::kStore, stored.data()),
               stored.data(), bytes);
 }
 
 // Threads take turns, so a plain read and write is atomic.
 template <typename T, typename Operation>
 void atomic(Thread& thread, const Instruction& instruction) {
-  void* target = thread.locate(instruction.space, read<uint64_t>(thread, instruction, 1), sizeof(T),
+  void* target = thread.locate(instruction, read<uint64_t>(thread, instruction, 1), sizeof(T),
                                Access::kAtomic);
   uint64_t before = 0;
   std::memcpy(&before, target, sizeof(T));
