@@ -4,8 +4,8 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 SOURCES := pyproject.toml setup.py CMakeLists.txt build_ops.py \
-	$(shell find generators halide_torch -name '*.py' -o -name '*.cpp' -o -name '*.h' -o -name '*.in')
-CXX_FILES := $(shell find halide_torch tests tools examples -name '*.cpp' -o -name '*.h')
+	$(shell find generators halide_torch -name '*.py' -o -name '*.cpp' -o -name '*.h' -o -name '*.cuh' -o -name '*.in')
+CXX_FILES := $(shell find halide_torch tests tools examples -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 
 .PHONY: demo quick test test-build lint test-originals benchmark wheels matrix sanitize test-windows
 

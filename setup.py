@@ -25,9 +25,12 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
 
 check = [sys.executable, str(PROJECT / "build_ops.py"), "--check"]
 generators_are_due = subprocess.run(check, capture_output=True, check=False).returncode != 0
+for_the_generators = ["filelock>=3.12", "halide==21.*"]
+if sys.platform != "darwin":
+    for_the_generators += ["cuda-pathfinder>=1.2", "nvidia-cuda-nvrtc>=13"]
 
 setup(
     ext_modules=[Extension("halide_torch._C", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
-    setup_requires=["filelock>=3.12", "halide==21.*"] if generators_are_due else [],
+    setup_requires=for_the_generators if generators_are_due else [],
 )

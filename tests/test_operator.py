@@ -294,8 +294,9 @@ def test_a_pointwise_mask_of_a_declared_type(device):
 @pytest.mark.cuda
 def test_atomics_honour_deterministic_mode():
     arguments = zoo.CASES["scatter"].make(dtype=torch.float32, device="cuda")
-    with deterministic(), pytest.raises(RuntimeError, match=r"histogram: .*deterministic"):
-        zoo.histogram(*arguments)
+    usual = zoo.histogram(*arguments)
+    with deterministic():
+        torch.testing.assert_close(zoo.histogram(*arguments), usual)
 
 
 def test_check_passes_a_right_operator(capsys):

@@ -1,27 +1,20 @@
 """Each point's least squared distance to the other set."""
 
-import halide as hl
+from typing import Any
 
 import halide_torch as ht
+from halide_torch import lang
+from halide_torch.lang import Array, Value
 
 
 @ht.operator("x[N, P, K], y[N, Q, K] -> from_x[N, P], from_y[N, Q]")
-@hl.generator(name="chamfer_distance")
-class Chamfer:
-    x = hl.InputBuffer(None, 3)
-    y = hl.InputBuffer(None, 3)
-    from_x = hl.OutputBuffer(None, 2)
-    from_y = hl.OutputBuffer(None, 2)
+def chamfer_distance(x: Array, y: Array) -> Any:
+    (_, P, K), Q = x.shape, y.shape[1]
 
-    def generate(self) -> None:
-        p, q, n = hl.vars("p q n")
-        squared = hl.Func("squared")
-        k, any_p, any_q = (
-            hl.RDom([(0, dim.extent())]).x for dim in (self.x.dim(0), self.x.dim(1), self.y.dim(1))
-        )
+    def square(n: Value, p: Value, q: Value) -> Value:
+        return lang.sum((x[n, p, k] - y[n, q, k]).square() for k in lang.range(K))
 
-        gap = self.x[k, p, n] - self.y[k, q, n]
-        squared[p, q, n] = hl.sum(gap * gap)
-        # Unlike hl.minimum, this keeps a NaN.
-        self.from_x[p, n] = -ht.math.amax(-squared[p, any_q, n])
-        self.from_y[q, n] = -ht.math.amax(-squared[any_p, q, n])
+    return (
+        lambda n, p: lang.amin(square(n, p, q) for q in lang.range(Q)),
+        lambda n, q: lang.amin(square(n, p, q) for p in lang.range(P)),
+    )

@@ -18,14 +18,14 @@ def _bound(caller: str, op: Operator, args: tuple[Any, ...], named: dict[str, An
     return member, member.join(as_tensors(member, operands)[0], scalars)
 
 
-def explain(op: Operator, *args: Any, **named: Any) -> str:
+def explain(op: Operator, *args: Any, source: bool = False, **named: Any) -> str:
     """Describes each pass of `op(*args)`: its stages, where each is computed, and their memory.
 
     The backward pass is that for the tensors that require grad; or for all, if none does. Nothing
-    is compiled or run.
+    is compiled or run. With `source`, the CUDA C of the automatic kernels follows each pass.
     """
-    bound = _bound("explain", op, args, named)
-    return op._explain(*bound)
+    member, arguments = _bound("explain", op, args, named)
+    return op._explain(member, arguments, source)
 
 
 def tune(

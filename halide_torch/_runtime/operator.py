@@ -204,7 +204,7 @@ class Operator:
     def _eager(self, member: Registration, arguments: Sequence[Any]) -> list[torch.Tensor]:
         raise TypeError(f"{self.__name__}.eager: it needs the function that was under @ht.operator")
 
-    def _explain(self, member: Registration, arguments: Sequence[Any]) -> str:
+    def _explain(self, member: Registration, arguments: Sequence[Any], source: bool) -> str:
         raise TypeError(f"explain: {self.__name__} {_NO_FORMULA}")
 
     def _tune(

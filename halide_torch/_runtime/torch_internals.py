@@ -43,6 +43,13 @@ def is_plain(tensor: object) -> bool:
     return type(tensor) in PLAIN_TYPES
 
 
+def is_plain_and_dense(tensor: Tensor) -> bool:
+    """Whether its memory holds its values, so that a kernel can be given it as it is."""
+    if not is_plain(tensor) or tensor.is_meta or not _C._has_storage(tensor):
+        return False
+    return not (tensor.is_neg() or tensor._is_zerotensor() or tensor.is_nested)
+
+
 def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 

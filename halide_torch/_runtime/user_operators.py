@@ -18,14 +18,13 @@ from .._compiler.build.kernels import KernelRequest
 from .._compiler.frontend.declaration import Declaration
 from .._spec import schedule_files
 from .._spec.operators import Argument, Constant, mask_of
-from .._spec.sizes import Specialties
 from . import exported
 from .dispatch.operands import as_tensors
 from .dispatch.registration import Registration
 from .eager import run_eagerly
 from .execute.batches import flattened
 from .execute.call import META, Call
-from .execute.compiled import CompiledKernels, specialized
+from .execute.compiled import CompiledKernels, layout_for, specialties_for, worth_compiling
 from .execute.validation import Results, describe_results, dtype_name, dtype_of
 from .operator import Operator
 from .trials import Trial
@@ -52,17 +51,19 @@ def passes_of(member: Registration, arguments: Sequence[Any]) -> list[tuple[Kern
     if path and not declaration.is_free_form:  # Its kernels take one item at a time.
         tensors = [t[0] if a.batched else t for t, a in zip(tensors, spec.tensors, strict=True)]
         path, executor = (), executor.for_one_item
+    executor = (spec.gradient != "none" and executor.saver(given, scalars, mask)) or executor
     calls = [Call(executor, tensors, scalars, path)]
     if mask and spec.gradient != "none" and any(output.floating for output in spec.outputs):
         # Their geometry is enough, until they are run.
-        outputs = zip(calls[0].finals(), spec.outputs, strict=True)
+        outputs = zip(calls[0].finals(), executor.spec.outputs, strict=True)
         upstream = [torch.empty_like(o, device=results.device) for o, a in outputs if a.floating]
         calls.append(Call(executor, [*tensors, *upstream], scalars, (*path, mask)))
     requests = []
     for call in calls:
-        given_layout = call.layout(call.finals())
-        specialty, layout = specialized(declaration, Specialties(), call.measures, given_layout)
-        requests.append(KernelRequest(declaration, call.wanted(call.path), *specialty, layout))
+        wanted, saved = call.wanted(call.path), executor.source.saved
+        specialty = worth_compiling(declaration, specialties_for(declaration), call.measures)[0]
+        layout = layout_for(declaration, specialty, wanted, saved, call.layout(call.finals()))
+        requests.append(KernelRequest(declaration, wanted, *specialty, layout, saved=saved))
     return list(zip(requests, calls, strict=True))
 
 
@@ -78,9 +79,9 @@ class _DeclaredOperator(Operator):
         pairs = zip(results, member.spec.outputs, strict=True)
         return [result if output.dtype else result.to(dtype) for result, output in pairs]
 
-    def _explain(self, member: Registration, arguments: Sequence[Any]) -> str:
+    def _explain(self, member: Registration, arguments: Sequence[Any], source: bool) -> str:
         requests, calls = zip(*passes_of(member, arguments), strict=True)
-        return explain_kernels(requests, calls[0].sizes, torch.get_num_threads())
+        return explain_kernels(requests, calls[0].sizes, torch.get_num_threads(), source)
 
     def _tune(
         self, member: Registration, arguments: Sequence[Any], seconds: float, save: Path | None

@@ -73,6 +73,7 @@ class Argument:
     batched: bool = False  # Any number of dimensions come before `dims`.
     optional: bool = False
     default: Constant | None = None
+    saved: bool = False  # An output that backward gets again, in the place of its gradient.
 
     @property
     def floating(self) -> bool:
@@ -87,6 +88,14 @@ class Argument:
         if self.dims is not None:
             return "Tensor"
         return "float" if self.floating else "bool" if self.dtype == "bool" else "int"
+
+
+class Saved(NamedTuple):
+    """One component of a Program's stage, as a further output."""
+
+    stage: str
+    component: int
+    output: Argument
 
 
 @dataclass(frozen=True)
@@ -167,6 +176,9 @@ class OperatorSpec:
         inputs = (*self.inputs, *hidden)
         return dataclasses.replace(self, inputs=inputs, overload=overload, family=family)
 
+    def saving(self, saved: Iterable[Saved]) -> "OperatorSpec":
+        return dataclasses.replace(self, outputs=(*self.outputs, *(each.output for each in saved)))
+
     def kernel_dtype(self, dtype: str) -> str:
         return "float32" if dtype in HALF_DTYPES and not self.strided else dtype
 
@@ -224,6 +236,11 @@ class Arrangement(NamedTuple):
 Layout: TypeAlias = tuple[Arrangement, ...]  # For each tensor and each output; or for none.
 
 
+def unless_usual(layout: Layout, inputs: int) -> Layout:
+    usual = all(each.order == tuple(sorted(each.order)) for each in layout)
+    return () if usual and not any(each.packed for each in layout[:inputs]) else layout
+
+
 class KernelTraits(NamedTuple):
     unit_stride: bool  # Its inputs' last dimension must be dense.
     aligned: bool  # Its inputs must be contiguous and start on 16 bytes.
@@ -231,6 +248,8 @@ class KernelTraits(NamedTuple):
     all_gradients: bool  # It writes every input's gradient, whichever were asked for.
     origins: Origins = ()  # Where it expects its outputs to start.
     narrow: bool = False  # It may reject a call of no unusual size, which the wide kernel takes.
+    vectors: int = 0  # A mask of the inputs whose rows must be dense and start on 16 bytes.
+    flat: bool = False  # It sees one dense dimension, though its operator is strided.
 
 
 class Table(NamedTuple):

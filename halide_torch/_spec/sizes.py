@@ -1,8 +1,7 @@
 """Groups a call's sizes into the classes that kernels are scheduled for."""
 
-import collections
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 # Dimensions, each with its least and its greatest size. A kernel is right for the calls in its
@@ -11,8 +10,10 @@ SizeClass: TypeAlias = tuple[tuple[str, int, int], ...]
 Constants: TypeAlias = tuple[tuple[str, int], ...]  # Int and bool arguments that are compiled in.
 
 SHORT = 64  # A size up to this is compiled in as a constant, when it is known.
-_WORTH_A_KERNEL, _LARGE = 1 << 14, 1 << 18
-_EXACT_KERNELS, _SETS_OF_CONSTANTS = 2, 6
+ANY = 2**31 - 1  # As a greatest size.
+_WORTH_A_KERNEL, _WARM_UP = 1 << 14, 8  # Work; and how many times less a warm-up has.
+_STALLS, _SETS_OF_CONSTANTS = 3, 6
+_ROUND = 32  # A model's own long sizes are multiples of this, and those of its data seldom are.
 
 
 class Measures(NamedTuple):
@@ -21,6 +22,7 @@ class Measures(NamedTuple):
     sizes: Mapping[str, int]
     ints: Mapping[str, int] = {}  # Its int and bool arguments.
     wide: bool = False  # The usual kernel has rejected it.
+    deterministic: bool = False  # The usual kernel adds with atomics, which torch has forbidden.
 
 
 class Specialty(NamedTuple):
@@ -29,10 +31,18 @@ class Specialty(NamedTuple):
     size_class: SizeClass = ()
     constants: Constants = ()
     wide: bool = False
+    deterministic: bool = False
+    typical: Constants = ()  # For the dimensions of any size.
+    tiny: bool = False  # Its calls take so little time that compiling matters more.
+
+    @property
+    def is_sized(self) -> bool:
+        return any(least for _, least, _ in self.size_class)
 
     def covers(self, call: Measures) -> bool:
         same = all(call.ints[name] == value for name, value in self.constants)
-        return same and self.wide == call.wide and belongs(call.sizes, self.size_class)
+        same = same and (self.wide, self.deterministic) == (call.wide, call.deterministic)
+        return same and belongs(call.sizes, self.size_class)
 
 
 def belongs(sizes: Mapping[str, int], size_class: SizeClass) -> bool:
@@ -62,44 +72,87 @@ def _work(sizes: Mapping[str, int]) -> int:
     return max(math.prod(sizes.values()), max(sizes.values(), default=0) ** 2 // 64)
 
 
-class SizeClasses:
-    """An operator's first large calls get kernels for their very sizes.
+def _is_steady(size: int) -> bool:
+    return size <= SHORT or size % _ROUND == 0
 
-    After those, a dimension that has varied is known only roughly, so that compiling ends.
+
+class SizeClasses:
+    """At most three calls get a new class, whatever their sizes, so that compiling ends.
+
+    The first large one gets its very sizes. In later classes, a dimension may have any size if it
+    has varied or is likely to, as the `leading` ones are.
     """
 
-    def __init__(self) -> None:
-        self._first: dict[object, list[dict[str, int]]] = collections.defaultdict(list)
+    def __init__(self, leading: Container[str] = (), made: Iterable[SizeClass] = ()) -> None:
+        self._leading, self._made, self._seen = leading, list(made), list[dict[str, int]]()
 
     def of(self, sizes: Mapping[str, int]) -> SizeClass:
-        work = _work(sizes)
-        if work < _WORTH_A_KERNEL or 0 in sizes.values():
+        if 0 in sizes.values():
             return tuple((symbol, 0, 0) for symbol, size in sizes.items() if not size)
-        first = self._first[work >= _LARGE, frozenset(sizes)]  # A small warm-up uses up none.
-        if sizes not in first and len(first) < _EXACT_KERNELS:
-            first.append(dict(sizes))
-        if sizes not in first and work < _LARGE:
+        is_small = _work(sizes) < _WORTH_A_KERNEL
+        for made in self._made:
+            if belongs(sizes, made) and (made or is_small):
+                return made
+        if len(self._made) == _STALLS:
+            return tuple((symbol, 1, ANY) for symbol in sizes)
+        self._made.append(self._new(sizes, is_small))
+        return self._made[-1]
+
+    def _new(self, sizes: Mapping[str, int], is_small: bool) -> SizeClass:
+        is_last = len(self._made) + 1 == _STALLS
+        if is_small and not is_last:
             return ()
-        steady = [sizes] if sizes in first else first
-        return tuple(
-            (symbol, *((size, size) if all(s[symbol] == size for s in steady) else _around(size)))
-            for symbol, size in sizes.items()
-        )
+        warmed_up = all(_work(sizes) >= _WARM_UP * _work(seen) for seen in self._seen)
+        self._seen.append(dict(sizes))
+        if warmed_up and not is_last:
+            return tuple((symbol, size, size) for symbol, size in sizes.items())
+
+        def stays(symbol: str, size: int) -> bool:
+            same = all(seen[symbol] == size for seen in self._seen)
+            return same and _is_steady(size) and symbol not in self._leading
+
+        return tuple((s, n, n) if stays(s, n) else (s, 1, ANY) for s, n in sizes.items())
+
+    def spare(self, size_class: SizeClass) -> SizeClass | None:
+        """With the last class comes one for all the calls that are left."""
+        if self._made[_STALLS - 1 :] != [size_class]:
+            return None
+        return tuple((symbol, 1, ANY) for symbol, _, _ in size_class)
+
+    def typical(self, size_class: SizeClass) -> Constants:
+        """As of when it was made, and rounded, so that other runs find it in the cache."""
+        count = sum(map(bool, self._made[: (*self._made, size_class).index(size_class) + 1]))
+        free = (symbol for symbol, _, most in size_class if most == ANY)
+        return tuple((s, _around(max(seen[s] for seen in self._seen[:count]))[1]) for s in free)
 
 
 class Specialties:
     """Its first large calls also get their small ints compiled in; later ones, the steady ints."""
 
-    def __init__(self) -> None:
-        self._first: list[Constants] = []
-        self._classes: dict[Constants, SizeClasses] = collections.defaultdict(SizeClasses)
+    def __init__(self, leading: Container[str] = ()) -> None:
+        self._leading, self._first = leading, list[Constants]()
+        self._classes: dict[object, SizeClasses] = {}
 
-    def of(self, call: Measures) -> Specialty:
-        ints = call.ints if _work(call.sizes) >= _WORTH_A_KERNEL else {}
-        constants = tuple((name, int(value)) for name, value in ints.items() if abs(value) <= SHORT)
-        if constants and constants not in self._first:
-            if len(self._first) < _SETS_OF_CONSTANTS:
+    def of(self, call: Measures) -> list[Specialty]:
+        """The call's own, and any other that should be compiled with it."""
+        small = ((name, int(value)) for name, value in call.ints.items() if abs(value) <= SHORT)
+        constants = tuple(small)
+        if constants not in self._first:
+            if _work(call.sizes) < _WORTH_A_KERNEL:
+                constants = ()
+            elif len(self._first) < _SETS_OF_CONSTANTS:
                 self._first.append(constants)
             else:
                 constants = tuple(c for c in constants if all(c in first for first in self._first))
-        return Specialty(self._classes[constants].of(call.sizes), constants, call.wide)
+        key = constants, frozenset(call.sizes)
+        has_one_for_all = bool(constants) and ((), key[1]) in self._classes
+        classes = self._classes.setdefault(key, SizeClasses(self._leading, [()] * has_one_for_all))
+        own = classes.of(call.sizes)
+        constants = constants if own else ()
+        return [
+            Specialty(
+                each, constants, call.wide, call.deterministic, classes.typical(each), not each
+            )
+            for each in (own, classes.spare(own))
+            if each is not None
+        ]

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import halide_torch as ht
-from halide_torch._spec.sizes import widened
+from halide_torch._spec.sizes import ANY, widened
 
 from .. import simulator
 from ..guard_pages import guarded
@@ -121,7 +121,12 @@ def kernels_for(exact):
     """As large calls get: for their very sizes, or for sizes like theirs."""
 
     def size_class(self, sizes):
-        return widened(tuple((s, size, size) for s, size in sizes.items()), sizes if exact else ())
+        self._seen[:], self._made[:] = [dict(sizes)], []
+        own = tuple((s, size, size) for s, size in sizes.items())
+        if exact or sum(sizes.values()) % 2:
+            return widened(own, sizes if exact else ())
+        self._made.append(tuple((s, 1, ANY) for s in sizes))
+        return self._made[0]
 
     return mock.patch("halide_torch._spec.sizes.SizeClasses.of", size_class)
 

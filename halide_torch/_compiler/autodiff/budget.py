@@ -26,11 +26,11 @@ class Budget:
         stages = program.every_stage()
         ends = (end for stage in stages for span in stage.ranges.values() for end in span)
         leaves = list(walk([*ends, *(e for stage in stages for e in stage.expressions())]))
-        sizes = sorted({e.detail for e in leaves if e.op == "size"} - expected.limits.keys())
+        sizes = sorted({e.detail for e in leaves if e.op == "size"} - expected.bounded)
         ints = {e.detail for e in leaves if e.op == "scalar" and not is_float(e.type)}
         changes = [{a: _LARGEST} for a in sizes]
         changes += [{a: _LARGEST, b: _LARGE} for a, b in itertools.permutations(sizes, 2)]
-        for name in sorted(ints - expected.limits.keys()):
+        for name in sorted(ints - expected.bounded):
             changes.append(dict.fromkeys(sizes, _LARGE) | {name: _LARGE_INT})
         self._trials = [expected, *(Estimates({**expected.sizes, **each}) for each in changes)]
 

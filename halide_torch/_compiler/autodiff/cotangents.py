@@ -22,7 +22,7 @@ from ..ir.expr import (
     select,
     walk,
 )
-from ..ir.program import Stage
+from ..ir.program import Program, Stage
 from ..ir.simplify import simplify
 from .rules import RULES, STEPS
 
@@ -70,8 +70,19 @@ def refusal(construct: str) -> Refusal:
 class Activity:
     """Which values depend on the wanted inputs. An integer does if it holds a float's bits."""
 
-    def __init__(self, inputs: Iterable[str]) -> None:
+    def __init__(self, program: Program, inputs: Iterable[str]) -> None:
         self.buffers = {(name, 0) for name in inputs}
+        while True:  # Each stage's varied components.
+            self.own = {name: self._note(name, stage) for name, stage in program.stages.items()}
+            states = {
+                (name, 0)
+                for name, state in program.states.items()
+                for (value,) in (state.initial.values, state.next.values)
+                if value in self.varied([value])
+            }
+            if states <= self.buffers:
+                return
+            self.buffers |= states
 
     def varied(self, roots: Iterable[Expr], own: Iterable[int] = ()) -> set[Expr]:
         """`own` lists the varied components of the stage being updated."""
@@ -88,8 +99,7 @@ class Activity:
                 found.add(e)
         return found
 
-    def note(self, name: str, stage: Stage) -> list[int]:
-        """Returns the stage's varied components."""
+    def _note(self, name: str, stage: Stage) -> list[int]:
         own: list[int] = []
         updates = stage.update.values if stage.update else stage.values
         while True:
@@ -121,7 +131,10 @@ def pull_back(
         if root in varied:
             arriving[root].append(cotangent)
     order = list(walk(list(arriving), lambda e: [a for a in _operands(e) if a in varied]))
-    reads = {}
+    reads, points = {}, dict[Expr, set[tuple[Expr, ...]]]()  # Up to two that each node reads.
+    for e in order:
+        below = [e.args] if e.op in _READS else (p for a in e.args for p in points.get(a, ()))
+        points[e] = set(list(dict.fromkeys(below))[:2])
     for e in reversed(order):
         if e not in arriving or (cotangent := total(arriving[e])).where is FALSE:
             continue
@@ -132,7 +145,7 @@ def pull_back(
             raise refusal(f"the stage '{label}', which computes with a float's bits (reinterpret)")
         if e.op not in RULES:
             raise refusal(f"the stage '{label}', which uses {e.op}")
-        if e.op in ("add", "sub") and varied.issuperset(e.args):
+        if e.op in ("add", "sub") and varied.issuperset(e.args) and len(points[e]) > 1:
             cotangent = cotangent._replace(value=share(cotangent.value))
         partials = RULES[e.op](e, *e.args)
         for position, (arg, slope) in enumerate(zip(e.args, partials, strict=True)):

@@ -41,8 +41,9 @@ def derivative(
             outputs = [program.outputs[floating.index(name)] for name in chosen]
             program = Builder(program.stages).finish(program, outputs)
         else:
-            upstream = [tensor.name for tensor in further[len(known) :]]
-            program = gradients(program, upstream, chosen, estimates, widths or Widths())
+            program = gradients(
+                program, further[len(known) :], chosen, estimates, widths or Widths()
+            )
     tensors = spec.derivative(path).tensors
     empty = {t.name for t in tensors if any((dim, 0, 0) in size_class for dim in t.dims or ())}
     # A derivative reads a tensor's nearest element where it needs none, and these have none.

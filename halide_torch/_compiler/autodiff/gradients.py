@@ -6,61 +6,115 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from ..._spec.operators import Argument
 from ..ir.estimates import Estimates
-from ..ir.expr import TRUE, Expr, cast, const, is_float, load, select, walk
+from ..ir.expr import TRUE, Expr, cast, const, is_const, is_float, load, select, walk
 from ..ir.expr import replace as replaced
-from ..ir.intervals import Ranges
-from ..ir.program import Builder, Input, Program, Stage, Update, Values, at, identity, own, rewrite
-from ..ir.regions import tidied
+from ..ir.intervals import Analysis, Ranges, Span
+from ..ir.program import (
+    Box,
+    Builder,
+    Input,
+    Program,
+    Stage,
+    State,
+    Update,
+    Values,
+    at,
+    identity,
+    own,
+    rewrite,
+)
+from ..ir.recurrences import Recurrence, as_recurrence
+from ..ir.regions import tidied, tidied_value
+from ..ir.scans import with_states
 from ..ir.simplify import simplify, substitute
 from ..ir.widths import Widths
 from .budget import Budget, without_sparse_stages
 from .cotangents import Activity, Cotangent, pull_back, refusal, times, total
-from .recurrences import Scan, as_scan, by_winner, with_history
 from .solving import Flow
 from .tape import Move, Tape
 from .transposition import Transposer
+from .winners import by_winner
 
 
 def gradients(
     program: Program,
-    upstream: Sequence[str],
+    upstream: Sequence[Argument],
     wanted: Sequence[str],
     estimates: Estimates,
     widths: Widths,
 ) -> Program:
-    """`upstream` names a new input for each floating output, and `wanted` are inputs."""
+    """`upstream` has a new input for each floating output, and `wanted` are inputs."""
     budget = Budget(program, estimates, widths)
     program = _with_plain_updates(without_sparse_stages(program, budget), wanted)
     floating = [output for output in program.outputs if is_float(output.values[0].type)]
     sweep, inputs = _Sweep(program, wanted, budget), dict(program.inputs)
-    for name, output in zip(upstream, floating, strict=True):
-        (value,) = output.values
+    recalled: dict[Expr, Expr] = {}
+    several = sum(not argument.saved for argument in upstream) > 1
+    for argument, output in zip(upstream, floating, strict=True):
+        name, (value,) = argument.name, output.values
         inputs[name] = Input(value.type, output.box)
+        if argument.saved:
+            recalled[value.args[0] if value.op == "cast" else value] = load(
+                name, output.axes, value.type
+            )
+            continue
         # The run time passes zeros for an output that was not used.
-        cotangent = Cotangent(load(name, output.axes, value.type), masked=len(floating) > 1)
+        cotangent = Cotangent(load(name, output.axes, value.type), masked=several)
         sweep.send([(value, cotangent)], output.ranges, output.label)
+    # A state's cotangent is a state too, and so has a name before it has a definition.
+    mark = f"'{len(inputs)}"
+    varied = [name for name in program.states if sweep.enter(name, name + mark)]
     for name in reversed(list(program.stages)):
         sweep.undo(name)
+    states = {**program.states, **{name + mark: sweep.adjoint(name, mark) for name in varied}}
     outputs = [sweep.gradient(name) for name in wanted]
-    result = sweep.builder.finish(replace(program, inputs=inputs), map(tidied, outputs))
-    return rewrite(result, lambda builder, _, stage: builder.define(tidied(stage)))
+    program = replace(program, inputs=inputs, outputs=tuple(outputs), states=states)
+    program = replace(program, stages=sweep.builder.stages).with_roots(tidied)
+    program = _with_saved_values(program, recalled)
+    return rewrite(program, lambda builder, _, stage: builder.define(tidied(stage)))
+
+
+def _with_saved_values(program: Program, recalled: Mapping[Expr, Expr]) -> Program:
+    """Each key is how an output read its stage. A shared stage has no axis for the batch."""
+    held = {
+        read.detail: (read.args, value)
+        for read, value in recalled.items()
+        if read.op == "load" and all(index.op == "var" for index in read.args)
+    }
+
+    def change(e: Expr) -> Expr:
+        if e.op != "load" or e.detail not in held:
+            return e
+        point, value = held[e.detail]
+        moved = dict.fromkeys(value.args, const(0)) | dict(zip(point, e.args, strict=True))
+        return cast(e.type, substitute(value, moved))
+
+    return program.map(lambda stage: stage.transform(change)) if held else program
 
 
 def _with_plain_updates(program: Program, wanted: Sequence[str]) -> Program:
     """Turns folds into scans, and choices into reads of the winner."""
-    activity = Activity(wanted)
-    varied = {name for name, stage in program.stages.items() if activity.note(name, stage)}
+
+    def awkward(program: Program) -> set[str]:
+        own = Activity(program, wanted).own
+        return {
+            name
+            for name, stage in program.stages.items()
+            if own[name] and stage.update and not stage.update.combine
+            if not (_is_opaque(stage) or as_recurrence(stage))
+        }
 
     def change(builder: Builder, name: str, stage: Stage) -> Values:
-        if name not in varied or not stage.update or stage.update.combine or _is_opaque(stage):
-            return builder.define(stage)
-        if as_scan(stage):
-            return builder.define(stage)
-        rewritten = by_winner(builder, stage)
-        return rewritten or (with_history if stage.is_pointwise else Builder.define)(builder, stage)
+        return (name in chosen and by_winner(builder, stage)) or builder.define(stage)
 
-    return rewrite(program, change)
+    chosen = awkward(program)
+    program = rewrite(program, change)
+    # Of the replay that finds a winner only integers are read, so it needs no history.
+    folds = {e.detail[0] for s in program.every_stage() for e in s.loads() if is_float(e.type)}
+    folds &= awkward(program)
+    return with_states(program, lambda name, stage: name in folds and stage.is_pointwise)
 
 
 def _is_opaque(stage: Stage) -> bool:
@@ -70,8 +124,8 @@ def _is_opaque(stage: Stage) -> bool:
 class _Sweep:
     def __init__(self, program: Program, wanted: Sequence[str], budget: Budget) -> None:
         self.builder = Builder(program.stages)
-        self._program, self._budget, self._activity = program, budget, Activity(wanted)
-        self._own = {name: self._activity.note(name, s) for name, s in program.stages.items()}
+        self._program, self._budget, self._activity = program, budget, Activity(program, wanted)
+        self._own = self._activity.own
         self._flows: dict[tuple[str, int], list[Flow]] = collections.defaultdict(list)
 
     def send(
@@ -99,6 +153,43 @@ class _Sweep:
         value = gathered.stored().value if gathered else const(0, source.type)
         return Stage(source.box, (value,), label=label)
 
+    def enter(self, name: str, adjoint: str) -> bool:
+        """Sends a state's cotangent into its definitions, if it has one."""
+        state = self._program.states[name]
+        if (name, 0) not in self._activity.buffers or not is_float(state.type):
+            return False
+        for stage, index in ((state.next, state.after()), (state.initial, state.initial.axes)):
+            cotangent = Cotangent(load(adjoint, index, state.type), masked=True)
+            self.send([(stage.values[0], cotangent)], stage.ranges, stage.label)
+        return True
+
+    def adjoint(self, name: str, mark: str) -> State:
+        """What flows into a state at each position, which is a scan the other way."""
+        state = self._program.states[name]
+        label = f"{state.next.label}'s gradient"
+        transposer = Transposer(self.builder, self._budget, label)
+        read = Span(*(simplify(end + state.reverse) for end in state.steps))
+
+        def misses_the_last(flow: Flow) -> bool:
+            return Analysis(flow.ranges).span(flow.index[state.axis]) == read
+
+        # Only the steps close the cycle, so the last position must not mention their flows.
+        parts = []
+        for early, box in ((False, state.box), (True, state.along(read))):
+            flows = [flow for flow in self._flows[name, 0] if misses_the_last(flow) == early]
+            parts.append(transposer.gathered(flows, box))
+
+        def at_index(chosen: Sequence[Cotangent | None], index: Values, box: Box) -> Stage:
+            ranges = dict(zip(state.next.axes, box, strict=True))
+            moved = [part.map(lambda e: at(e, index)).stored() for part in chosen if part]
+            values = [tidied_value(part.value, Analysis(ranges)) for part in moved]
+            values = [value for value in values if not is_const(value, 0)] or [const(0, state.type)]
+            return Stage(box, (functools.reduce(Expr.__add__, values),), label=label)
+
+        initial = at_index(parts[:1], state.when(state.last), state.along(Span(*[state.last] * 2)))
+        steps = at_index(parts, state.before(), state.next.box)
+        return State(state.scan + mark, state.depth, state.axis, not state.reverse, initial, steps)
+
     def undo(self, name: str) -> None:
         stage = self._program.stages[name]
         flows = {i: self._flows[name, i] for i in self._own[name] if self._flows[name, i]}
@@ -120,7 +211,7 @@ class _Sweep:
         else:
             floats = [i for i in self._own[name] if is_float(stage.values[i].type)]
             zeros = {i: Cotangent(const(0, stage.values[i].type), masked=True) for i in floats}
-            if scan := as_scan(stage):
+            if scan := as_recurrence(stage):
                 cotangents = self._undo_scan(scan, results, zeros | cotangents)
             else:
                 cotangents = self._undo_steps(stage, stage.update, zeros | cotangents)
@@ -153,7 +244,7 @@ class _Sweep:
         return before
 
     def _undo_scan(
-        self, scan: Scan, results: Values, cotangents: dict[int, Cotangent]
+        self, scan: Recurrence, results: Values, cotangents: dict[int, Cotangent]
     ) -> dict[int, Cotangent]:
         stage, update, components = scan.stage, scan.stage.update, list(cotangents)
         assert update

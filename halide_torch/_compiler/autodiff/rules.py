@@ -81,7 +81,7 @@ def _root(a: Expr) -> Expr:
 RULES: dict[str, Callable[..., Partials]] = {
     "add": lambda y, a, b: (1, 1),
     "sub": lambda y, a, b: (1, -1),
-    "mul": lambda y, a, b: (b, a),
+    **dict.fromkeys(("mul", "product"), lambda y, a, b: (b, a)),
     "div": lambda y, a, b: (1 / b, -(y / b)),
     "mod": lambda y, a, b: (1, -apply("round", (a - y) / b)),
     "select": lambda y, condition, a, b: (None, only(condition, 1, y), only(~condition, 1, y)),

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 from ..ir.estimates import Estimates
 from ..ir.expr import Expr, const, var, walk
+from ..ir.folds import limited_by_data
 from ..ir.intervals import Analysis, Span, first
-from ..ir.program import Values, axes
+from ..ir.program import Values, axes, put
 from ..ir.simplify import constant_of, linear, simplify, substitute
 from .cotangents import Cotangent
 
@@ -64,8 +65,10 @@ def solved(flow: Flow, estimates: Estimates, left: Container[int] = ()) -> Flow:
 def _step(flow: Flow, d: int, fresh: tuple[Expr, Expr], estimates: Estimates) -> Flow | None:
     index, axis = flow.index[d], axes(d + 1)[d]
     unknowns = [variable for variable in flow.ranges if variable in index.variables]
-    settled = replace(flow, index=(*flow.index[:d], axis, *flow.index[d + 1 :]))
-    if index.data:
+    settled = replace(flow, index=put(flow.index, d, axis))
+    # A gather would try every range that comes from data, for each of its points.
+    limits = limited_by_data(flow.cotangent.where)
+    if index.data or any(limits.get(variable, set()) & {*flow.ranges} for variable in unknowns):
         return None
     if not unknowns:
         return replace(settled, cotangent=flow.cotangent.within(axis.equals(index)))
@@ -76,6 +79,12 @@ def _step(flow: Flow, d: int, fresh: tuple[Expr, Expr], estimates: Estimates) ->
         counts = [constant_of(flow.ranges[v].extent) or math.inf for v in digits]
         if len(unknowns) == 2 and 1 < sum(counts) <= (_coefficient(index, variable) or 0):
             widest = variable
+    taps = [variable for variable in unknowns if _coefficient(index, variable)]
+    if taps and _coefficient(index, widest) is None and (drift := _drift(flow, index, widest)):
+        # A window that stops at the borders: only the readers nearby can reach a point.
+        flow = flow.changed({widest: axis - fresh[1]}, {fresh[1]: drift})
+        index, widest, unknowns = flow.index[d], taps[0], []
+        settled = replace(flow, index=put(flow.index, d, axis))
     factor = _coefficient(index, widest)
     if factor is None:
         return _without_division(flow, index, widest, fresh)
@@ -91,6 +100,23 @@ def _step(flow: Flow, d: int, fresh: tuple[Expr, Expr], estimates: Estimates) ->
             return settled.changed(values, {turn: first((high - low) // factor + 1)})
     settled = replace(settled, cotangent=flow.cotangent.within((rest % abs(factor)).equals(0)))
     return settled.changed({widest: rest * (factor // abs(factor)) // abs(factor)}, {})
+
+
+def _drift(flow: Flow, index: Expr, variable: Expr) -> Span | None:
+    """How far from the variable a clamped index lies, if constants limit that."""
+    moving = [(a, c) for a, c in linear(index).terms.items() if variable in a.variables]
+    if len(moving) != 1 or moving[0][0].op != "clamp" or moving[0][1] != 1:
+        return None
+    clamp, analysis = moving[0][0], Analysis(flow.ranges, 1)
+    inner, low, high = (analysis.span(simplify(arg - variable)) for arg in clamp.args)
+    rest = analysis.span(simplify(index - clamp))
+    ends = [constant_of(end) for end in (*inner, high.low, low.high, *rest)]
+    least, most, top, bottom, before, after = ends
+    if least is None or most is None or top is None or bottom is None:
+        return None
+    if before is None or after is None:
+        return None
+    return Span(const(min(least, top) + before), const(max(most, bottom) + after))
 
 
 def _coefficient(index: Expr, variable: Expr) -> int | None:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ..ir.expr import TRUE, Expr, const, node, replace, select
 from ..ir.intervals import first
 from ..ir.program import Builder, Stage, Update, Values, at, axes, counters, own
+from ..ir.recurrences import flattened, step_count, unflattened
 from ..ir.simplify import simplify
-from .recurrences import flattened, step_count, unflattened
 
 
 class Move(NamedTuple):

@@ -184,6 +184,9 @@ def _is_range_test(condition: Expr, flow: Flow) -> bool:
 def _in_order(flow: Flow, box: Box) -> Flow:
     """Without loops of one step or idle tests, and with names that other flows will share."""
     single = {v: span.low for v, span in flow.ranges.items() if span.low is span.high}
+    for test in conjuncts(flow.cotangent.where):
+        if test.op == "eq" and test.args[0] is const(0) and test.args[1] in flow.ranges:
+            single[test.args[1]] = const(0)
     flow = flow.changed(single, {})
     flow = flow.renamed(counters(len(flow.ranges)))
     analysis = Analysis({**dict(zip(axes(len(box)), box, strict=True)), **flow.ranges}, 1)

@@ -5,6 +5,7 @@ from typing import Any
 import halide as hl
 
 from ..._spec.operators import HALF_DTYPES
+from .math import is_nan
 
 TYPES = {
     "bool": hl.Bool(),
@@ -41,9 +42,9 @@ def store(value: Any, dtype: str, target: Any) -> Any:
     ):
         # Halide's emulation of this cast turns NaN into infinity.
         half = hl.reinterpret(hl.UInt(16), hl.cast(hl.Float(16), value))
-        return hl.reinterpret(hl.Float(16), hl.select(hl.is_nan(value), hl.u16(0x7E00), half))
+        return hl.reinterpret(hl.Float(16), hl.select(is_nan(value), hl.u16(0x7E00), half))
     if dtype != "bfloat16":
         return hl.cast(TYPES[dtype], value)
     bits = hl.reinterpret(hl.UInt(32), value)
     nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return hl.u16(hl.select(hl.is_nan(value), hl.u32(0x7FC0), nearest_even))
+    return hl.u16(hl.select(is_nan(value), hl.u32(0x7FC0), nearest_even))

@@ -35,19 +35,19 @@ def abs(x: Expr) -> Expr:
 def relu(x: Expr) -> Expr:
     """Like torch.relu: NaN passes through, and the gradient at 0 is 0."""
     x = as_expr(x)
-    return hl.select(hl.is_nan(x) | (x > 0), x, constant(0, x))
+    return hl.select(is_nan(x) | (x > 0), x, constant(0, x))
 
 
 def maximum(a: Expr, b: Expr) -> Expr:
     """Like torch.maximum: NaN wins, and a tie splits the gradient."""
     a, b = _same_type(a, b)
-    return hl.select(hl.is_nan(b) | (b > a), b, a)
+    return hl.select(is_nan(b) | (b > a), b, a)
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
     """Like torch.minimum: NaN wins, and a tie splits the gradient."""
     a, b = _same_type(a, b)
-    return hl.select(hl.is_nan(b) | (b < a), b, a)
+    return hl.select(is_nan(b) | (b < a), b, a)
 
 
 def exp(x: Expr) -> Expr:
@@ -57,7 +57,7 @@ def exp(x: Expr) -> Expr:
         return hl.exp(x)
     # Halide's float32 exp holds for normal results only; halving reaches the ends of the range.
     root = hl.exp(hl.clamp(x, -160, 90) * 0.5)
-    return hl.select(hl.is_nan(x), x, root * root)
+    return hl.select(is_nan(x), x, root * root)
 
 
 def log(x: Expr) -> Expr:
@@ -68,7 +68,7 @@ def log(x: Expr) -> Expr:
     subnormal = x < 2.0**-126
     scaled = hl.log(x * hl.select(subnormal, 2.0**32, 1.0))
     offset = hl.select(subnormal, constant(-32 * math.log(2), x), 0)
-    return scaled + hl.select(hl.is_nan(x) | (x == constant(math.inf, x)), x, offset)
+    return scaled + hl.select(is_nan(x) | (x == constant(math.inf, x)), x, offset)
 
 
 def sigmoid(x: Expr) -> Expr:
@@ -76,7 +76,7 @@ def sigmoid(x: Expr) -> Expr:
     x = as_expr(x)
     floor = constant(-100 if x.type().bits() == 32 else -800, x)  # exp gives 0 below it.
     decay = hl.exp(hl.max(-hl.abs(x), floor))
-    return hl.select(hl.is_nan(x), x, hl.select(x > 0, 1, decay) / (1 + decay))
+    return hl.select(is_nan(x), x, hl.select(x > 0, 1, decay) / (1 + decay))
 
 
 def amax(x: Expr) -> Expr:
@@ -87,12 +87,17 @@ def amax(x: Expr) -> Expr:
 def rank(x: Expr) -> Expr:
     """An integer that sorts as the float does, with NaN on top."""
     bits, top = _bits(x), _magnitude_mask(x)
-    return hl.select(hl.is_nan(x), top, bits < 0, bits ^ top, bits)
+    return hl.select(is_nan(x), top, bits < 0, bits ^ top, bits)
 
 
 def unrank(ranked: Expr) -> Expr:
     flipped = hl.select(ranked < 0, ranked ^ _magnitude_mask(ranked), ranked)
     return hl.reinterpret(hl.Float(ranked.type().bits()), flipped)
+
+
+def is_nan(x: Expr) -> Expr:
+    """hl.is_nan copies all that lies below it, as a tree. Every kernel's tests are strict."""
+    return x != x
 
 
 def as_expr(x: Any) -> Expr:

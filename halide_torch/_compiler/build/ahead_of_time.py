@@ -113,6 +113,9 @@ def _kernels(
     typed = all(argument.dtype for argument in spec.tensors)  # Then torch's default dtype decides.
     offered = [dtype for dtype in spec.dtypes if typed or dtype in dtypes]
     computed = dict.fromkeys(map(spec.derivative(path).kernel_dtype, offered))
+    if "cuda" in variants and member.is_free_form and not member.sources and len(path) < 2:
+        halves = (dtype for dtype in offered if dtype not in computed)
+        yield from (KernelId(spec.key, batch + path, dtype, "cuda") for dtype in halves)
     for dtype, target in itertools.product(computed, variants):
         plain = dtype == "float64" or (path and spec.strided and dtype != "float32")
         wider = ("avx2", "avx512") if len(path) > 1 else ("avx512",) if plain else ()
@@ -196,12 +199,16 @@ def describe(
 
 
 def _programs(member: Declaration, host: str) -> dict[ProgramId, str]:
-    spec, variants, programs = member.spec, targets.all_targets(host), {}
+    spec, variants, programs = member.spec, targets.all_targets(host), dict[ProgramId, str]()
     dtypes = dict.fromkeys(map(spec.kernel_dtype, spec.dtypes))
     for backward, dtype, variant in itertools.product(
         {False, bool(member.backward)}, dtypes, variants
     ):
         target = targets.halide_target(variant, host)
+        first = programs.get(ProgramId(spec.key, backward, dtype, variants[0]))
+        if first and member.is_function and not backward:  # A function cannot see the target.
+            programs[ProgramId(spec.key, backward, dtype, variant)] = first
+            continue
         with contextlib.suppress(Refusal):
             program = read(member, backward, dtype, target, 1).program
             if not any(stage.extern for stage in program.stages.values()):

@@ -89,7 +89,7 @@ class Cache:
         entries: dict[str, dict[Path, os.stat_result]] = collections.defaultdict(dict)
         for file in self.folder.glob(f"*_{'[0-9a-f]' * _DIGITS}.*"):
             with contextlib.suppress(FileNotFoundError):
-                entries[file.stem][file] = file.stat()
+                entries[file.name.partition(".")[0]][file] = file.stat()
         used = {name: max(s.st_atime for s in files.values()) for name, files in entries.items()}
         excess = sum(s.st_size for files in entries.values() for s in files.values())
         excess -= int(CACHE_MEGABYTES.value() * 1e6)

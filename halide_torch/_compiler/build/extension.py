@@ -17,6 +17,7 @@ def _stamp(project: Path, output: Path) -> str:
         *(package / "_compiler").rglob("*.py"),
         *(package / "_compiler" / "build" / "templates").glob("*.in"),
         *(package / "_spec").glob("*.py"),
+        *(package / "csrc" / name for name in ("arithmetic.h", "teams.cuh")),
         *(package / name for name in ("_decorator.py", "math.py")),
     ]
     sources = [(file.name, digest(file.read_bytes())) for file in files if file.is_file()]
@@ -52,7 +53,7 @@ def generate(project: Path, output: Path, emit: Sequence[str], workers: int | No
     for file in kernels.iterdir():
         if file.is_dir():
             shutil.rmtree(file)
-        elif file.stem not in used and not file.name.startswith("verified_"):
+        elif file.name.partition(".")[0] not in used and not file.name.startswith("verified_"):
             file.unlink()
     for header in ("HalideRuntime.h", "HalideRuntimeCuda.h"):
         _write(output / "include" / header, (HALIDE_INCLUDE / header).read_text())

@@ -5,11 +5,11 @@ import functools
 import sys
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ..._spec.operators import Manifest, order_of
+from ..._spec.operators import KernelId, Manifest, Saved, order_of
 from ..._spec.schedule_files import TunedSchedule
 from ..errors import BuildError
 from ..frontend.declaration import Declaration
@@ -24,6 +24,7 @@ from .kernels import (
     build_kernel,
     build_runtime,
     compiler_version,
+    find_saved,
     formula_digest,
     runtime_name,
 )
@@ -89,6 +90,15 @@ def build_candidates(requests: Sequence[KernelRequest], seconds: float) -> list[
 def formula_of(declaration: Declaration, dtype: str) -> str:
     ((_, formula),) = run_isolated([functools.partial(formula_digest, declaration, dtype)])
     return formula if isinstance(formula, str) else ""
+
+
+def saved_by(
+    declaration: Declaration, kernel: KernelId, mask: int, sizes: Mapping[str, int]
+) -> tuple[Saved, ...]:
+    """Nothing, if that cannot be found; building the kernels reports why."""
+    prepare_to_read()
+    ((_, saved),) = run_isolated([functools.partial(find_saved, declaration, kernel, mask, sizes)])
+    return saved if isinstance(saved, tuple) else ()
 
 
 def current_schedules(declaration: Declaration) -> list[TunedSchedule]:

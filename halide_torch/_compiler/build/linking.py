@@ -32,7 +32,9 @@ class Library:
     runtime: Entry
 
     def archives(self, host: str = targets.HOST) -> list[Path]:
-        return [entry.file(targets.archive_suffix(host)) for entry in (*self.kernels, self.runtime)]
+        suffix = targets.archive_suffix(host)
+        parts = (k.file(part + suffix) for k in self.kernels for part in k.facts["parts"])
+        return [*parts, self.runtime.file(suffix)]
 
     def part(self, wanted: Callable[[KernelId], bool]) -> "Library":
         """The wanted kernels alone, under a manifest that names nothing else."""
@@ -59,6 +61,9 @@ class Library:
                 f"int {name}_argv(void**);\nconst halide_filter_metadata_t* {name}_metadata();"
                 for name in names
             ),
+            routines="\n".join(
+                k.file(".cpp").read_text() for k in self.kernels if k.facts["has_host"]
+            ),
             entries="\n".join(f"    {{{name}_argv, {name}_metadata}}," for name in names),
             manifest=",".join(map(str, self.manifest.to_json().encode())),
         )
@@ -72,7 +77,7 @@ class Library:
         if sys.platform == "win32":
             flags = ["/nologo", "/LD", "/MD", "/std:c++17", f"/Fe:{output}"]
         else:
-            flags = ["-shared", "-fPIC", "-std=c++17", "-fvisibility=hidden", "-pthread"]
+            flags = ["-shared", "-fPIC", "-std=c++17", "-fvisibility=hidden", "-pthread", "-O1"]
             flags += ["-o", str(output)]
             # Each library has its own Halide runtime, which must not bind to another's.
             if sys.platform == "darwin":

@@ -33,27 +33,23 @@ def refuse_cpu_loops(module: Any, folder: Path) -> None:
         )
 
 
-def mend_cuda_loops(module: Any, only_sums: bool) -> None:
-    """`only_sums` promises that each update adds to the place that it writes."""
+def mend_cuda_loops(module: Any) -> None:
     for buffer in module.buffers():
         if buffer.name().startswith(_PTX_BUFFER):
             stored = memoryview(buffer)[:-1]  # A zero ends the text.
             ptx = bytes(stored).decode()
-            mended, count = _LOOP.subn(lambda loop: _mended(loop, only_sums), ptx)
+            mended, count = _LOOP.subn(_mended, ptx)
             if count != ptx.count(".cas.") or len(mended) > len(ptx):
                 raise _cuda_refusal()
             stored[:] = mended.ljust(len(ptx)).encode()
 
 
-def _mended(loop: re.Match[str], only_sums: bool) -> str:
+def _mended(loop: re.Match[str]) -> str:
     """Dropping the loop's comments makes room."""
     space, bits, address = loop["space"] or "", loop["bits"], loop["address"]
     found, compared, new = loop["found"], loop["compared"], loop["new"]
     body = re.sub(r"[ \t]*//.*", "", loop["body"])
     load = re.compile(rf"ld{re.escape(space)}\.b{bits}\s+(%\w+), {re.escape(address)};")
-    any_load = re.compile(rf"ld{re.escape(space)}\.b{bits}\s+(%\w+), \[[^\]]+\];")
-    if only_sums and len(any_load.findall(body)) == 1:
-        load = any_load  # Halide may compute the address twice, once with clamps of its own.
     loaded = load.findall(body)
     if not loaded:
         raise _cuda_refusal()

@@ -25,12 +25,7 @@ def lower_for_cuda(
     if given:
         _refuse_host_stages(given)
     # A scalar load costs a GPU the same at any stride, so only vector code needs its inputs copied.
-    vectorized = traits.unit_stride and bool(pipeline.dense or (given and given.vectorized))
-    if pipeline.dense:
-        outputs = [output.output_buffer() for output in pipeline.outputs]
-        for buffer in (*pipeline.interface.buffers.values(), *outputs):
-            for d in range(1, buffer.dimensions()):
-                buffer.dim(d).set_stride(buffer.dim(d - 1).stride() * buffer.dim(d - 1).extent())
+    vectorized = traits.unit_stride and bool(given and given.vectorized)
     for buffer in pipeline.interface.buffers.values():
         if buffer.dimensions() and not vectorized:
             buffer.dim(0).set_stride(hl.Expr())
@@ -42,9 +37,8 @@ def lower_for_cuda(
         )
     if given:
         _refuse_host_reads(module)
-    if atomic := given.atomic if given else pipeline.atomic:
-        mend_cuda_loops(module, only_sums=pipeline.atomic)
-    atomic = atomic and bool(given or not pipeline.repeatable)
+    if atomic := bool(given and given.atomic):
+        mend_cuda_loops(module)
     return module, traits._replace(unit_stride=vectorized, aligned=vectorized, atomic=atomic)
 
 

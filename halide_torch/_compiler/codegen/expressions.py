@@ -8,19 +8,21 @@ import halide as hl
 
 from ..binding.dtypes import halide_type
 from ..binding.math import abs as magnitude
-from ..binding.math import as_expr, exp, log
+from ..binding.math import as_expr, exp, is_nan, log
 from ..errors import BuildError
 from ..frontend.generators.idioms import FLOAT32_FUNCTIONS, FLOAT_FUNCTIONS
 from ..ir.expr import BOUNDARIES, INDEX, Expr, bits, is_float, limits, walk
 from ..ir.magnitudes import is_exact
-from ..ir.regions import is_tame
+from ..ir.tameness import is_tame
 from . import float_math, vector_math
+from .fusing import hidden
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "mod", "lt", "le", "eq")},
     **dict.fromkeys(("and", "bitwise_and"), operator.and_),
     **dict.fromkeys(("or", "bitwise_or"), operator.or_),
     "not": hl.logical_not,
+    "is_nan": is_nan,
     "bitwise_not": operator.invert,
     "bitwise_xor": operator.xor,
     "div": operator.truediv,
@@ -83,7 +85,7 @@ def _saturated(value: Any, source: str, target: str) -> Any:
         value, source = hl.f32(value), "float32"
     (low, high), digits = limits(target), 24 if source == "float32" else 53
     below = high >> (spare := max(high.bit_length() - digits, 0)) << spare
-    safe = hl.select(hl.is_nan(value), constant(0, source), value)
+    safe = hl.select(is_nan(value), constant(0, source), value)
     safe = hl.clamp(safe, constant(low, source), constant(below, source))
     result = hl.cast(halide_type(target), safe)
     return (
@@ -113,7 +115,8 @@ def _boundary(op: str, index: Any, low: Any, high: Any, marked: bool) -> Any:
 class Translator:
     """`outside` translates whatever is not arithmetic: variables, reads and folds.
 
-    The `wide` nodes are computed in 64 bits, though their type has 32.
+    The `wide` nodes are computed in 64 bits, though their type has 32. A `zero` is one that LLVM
+    cannot see. On a CPU, it means that the target is not strict: see fusing.py.
     """
 
     def __init__(
@@ -125,17 +128,21 @@ class Translator:
         on_gpu: bool = False,
     ) -> None:
         self._done, self._outside, self._wide = dict(known), outside, wide
-        self._zero, self._on_gpu = zero, on_gpu
+        self._zero, self._on_gpu, self._fuses = zero, on_gpu, zero is not None and not on_gpu
 
     def __call__(self, root: Expr) -> Any:
         """In its own type."""
-        value = self.value(root)
+        value = self._strict(root)
         return hl.cast(halide_type(root.type), value) if root in self._wide else value
 
     def index(self, root: Expr) -> Any:
         """One that is too large stays too large for any buffer, so that Halide reports it."""
-        value = self.value(root)
+        value = self._strict(root)
         return hl.i32(hl.clamp(value, 2 - 2**31, 2**31 - 2)) if root in self._wide else value
+
+    def _strict(self, root: Expr) -> Any:
+        value = self.value(root)
+        return hl.strict_float(value) if self._fuses else value
 
     def value(self, root: Expr) -> Any:
         for e in walk([root], self._operands):
@@ -184,11 +191,11 @@ class Translator:
         if e.op in ("scale", "meet"):
             vanishes = args[0] == zero if e.op == "scale" else (args[0] == zero) | (args[1] == zero)
             return hl.select(vanishes, zero, args[0] * args[1])
-        if e.op == "mul" and self._zero is not None:
-            word = halide_type(f"int{bits(e.type)}")
-            return hl.reinterpret(
-                zero.type(), hl.reinterpret(word, args[0] * args[1]) ^ hl.cast(word, self._zero)
-            )
+        if e.op == "product":
+            may_fuse = self._on_gpu and self._zero is not None
+            return hidden(args[0] * args[1], self._zero) if may_fuse else args[0] * args[1]
+        if e.op == "cast" and self._fuses and is_float(e.args[0].type):
+            return hidden(hl.cast(zero.type(), args[0]), self._zero)
         if e.op in ("promise", "detach"):
             return args[0]
         if e.op in ("log1p", "expm1", "erf"):

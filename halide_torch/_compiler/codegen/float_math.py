@@ -7,7 +7,7 @@ from typing import Any
 import halide as hl
 
 from ..binding.math import abs as magnitude
-from ..binding.math import constant, exp, log
+from ..binding.math import constant, exp, is_nan, log
 from ..ir.expr import Expr
 
 _LOG2_SERIES = [2 / math.log(2) / (2 * k + 1) for k in range(6)]
@@ -18,17 +18,17 @@ _BITS_A_STEP = 28  # A quotient this long times a float32 is exact in float64.
 
 def maximum(a: Any, b: Any, b_is_a_number: bool) -> Any:
     """Halide's own gives its second operand if either is NaN."""
-    return hl.max(b, a) if b_is_a_number else hl.select(hl.is_nan(b), b, hl.max(b, a))
+    return hl.max(b, a) if b_is_a_number else hl.select(is_nan(b), b, hl.max(b, a))
 
 
 def minimum(a: Any, b: Any, b_is_a_number: bool) -> Any:
-    return hl.min(b, a) if b_is_a_number else hl.select(hl.is_nan(b), b, hl.min(b, a))
+    return hl.min(b, a) if b_is_a_number else hl.select(is_nan(b), b, hl.min(b, a))
 
 
 def extreme_of_data(op: str, a: Any, b: Any) -> Any:
     """Twice as fast under AVX2, but Halide finds no bounds for it. A float of all ones is NaN."""
     word = hl.Int(b.type().bits())
-    ones = hl.select(hl.is_nan(b), hl.cast(word, -1), hl.cast(word, 0))
+    ones = hl.select(is_nan(b), hl.cast(word, -1), hl.cast(word, 0))
     return hl.reinterpret(b.type(), hl.reinterpret(word, getattr(hl, op)(b, a)) | ones)
 
 
@@ -57,10 +57,10 @@ def power(base: Any, exponent: Any, known: float | None) -> Any:
     return hl.select((exponent == 0) | (base == 1), 1, has_no_root, math.nan, value)
 
 
-def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
-    total = hl.f64(coefficients[-1])
+def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+    total = constant(coefficients[-1], x)
     for coefficient in reversed(coefficients[:-1]):
-        total = total * x + hl.f64(coefficient)
+        total = total * x + constant(coefficient, x)
     return total
 
 
@@ -75,7 +75,7 @@ def _log2(x: Any) -> Any:
     fraction = hl.reinterpret(hl.Float(64), _word(x) - ((field - 1023) << 52))
     whole = hl.reinterpret(hl.Float(64), _word(hl.f64(_ROUNDER)) + field) - hl.f64(_ROUNDER + 1023)
     ratio = (fraction - 1) / (fraction + 1)
-    value = whole + ratio * _polynomial(ratio * ratio, _LOG2_SERIES)
+    value = whole + ratio * polynomial(ratio * ratio, _LOG2_SERIES)
     return hl.select(x == 0, hl.f64(-math.inf), x < math.inf, value, x)
 
 
@@ -84,7 +84,7 @@ def _exp2(x: Any) -> Any:
     x = minimum(maximum(x, hl.f64(-200), True), hl.f64(200), True)
     rounded = x + hl.f64(_ROUNDER)
     scale = hl.reinterpret(hl.Float(64), (_word(rounded) + 1023) << 52)
-    return _polynomial(x - (rounded - hl.f64(_ROUNDER)), _EXP2_SERIES) * scale
+    return polynomial(x - (rounded - hl.f64(_ROUNDER)), _EXP2_SERIES) * scale
 
 
 def log1p(x: Any) -> Any:

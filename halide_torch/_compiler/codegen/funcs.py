@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from ..binding.dtypes import halide_type
 from ..binding.hooks import loaded_together
 from ..binding.interface import Interface
 from ..ir.costs import work
-from ..ir.expr import Expr, apply, conjuncts, every, is_float, select, walk
+from ..ir.expr import Expr, apply, conjuncts, every, select, walk
 from ..ir.folds import Fold, all_ranges
 from ..ir.intervals import Span
 from ..ir.placement import Placement
@@ -21,6 +21,7 @@ from ..ir.simplify import constant_of
 from ..ir.stages import stages_of
 from ..ir.widths import Widths
 from .expressions import Translator
+from .fusing import fused, hidden, products_in
 
 GUARD_PREFIX = "halide_torch_guard_"
 _MOST_UNROLLED = 400  # Operations, over all the copies.
@@ -36,7 +37,7 @@ class Defined:
 
 
 class Funcs:
-    """`inputs` gives each input's value at an index."""
+    """`inputs` gives each input's value at an index. A CPU's `zero` lets it fuse; see fusing.py."""
 
     def __init__(
         self,
@@ -45,13 +46,14 @@ class Funcs:
         inputs: Mapping[str, Callable[[tuple[Any, ...]], Any]],
         widths: Widths,
         on_gpu: bool,
+        zero: Any = None,
     ) -> None:
         self.program, self._interface, self._inputs = program, interface, inputs
         self.stages: dict[str, Defined] = {}
         self._widths, self._wide = widths, set[Expr]()
         self._still = set[Expr]()  # The current stage's variables that have one value.
         self._numbers, self._placement, self._on_gpu = itertools.count(), _PLAIN, on_gpu
-        self._zero = self._unknown_zero() if on_gpu and _finds_ties(program) else None
+        self._zero, self._fuses = self._unknown_zero() if on_gpu else zero, zero is not None
 
     def define_stages(
         self, stores: Mapping[str, Callable[[Any], Any]], placements: Mapping[str, Placement]
@@ -111,7 +113,8 @@ class Funcs:
         if stage.extern:
             self._define_extern(defined, stage, stage.extern)
             return defined
-        values = map(self.translator(known), stage.values)
+        translate = self.translator(known)
+        values = [self._root(value, translate, fewest=2) for value in stage.values]
         defined.func[tuple(defined.axes)] = self._value([*map(store, values)], not stage.update)
         if update := stage.update:
             loops = dict(zip(update.counters, update.loops, strict=True))
@@ -126,6 +129,19 @@ class Funcs:
                 of_stage=True,
             )
         return defined
+
+    def _root(
+        self,
+        e: Expr,
+        translate: Translator,
+        fewest: int = 1,
+        hides: bool = True,
+        counters: Collection[Expr] = (),
+    ) -> Any:
+        if not self._fuses or products_in(e) < fewest:
+            return translate(e)
+        value = fused(e, translate, self._zero, counters)
+        return hidden(value, self._zero) if hides else value
 
     def _value(self, values: list[Any], has_tail: bool) -> Any:
         if has_tail and not self._placement.masks_its_tail:  # Halide cannot mask a promise.
@@ -145,7 +161,9 @@ class Funcs:
         self._update(
             defined, known, fold.loops, free, fold.assigned(), fold.where, bool(fold.combine)
         )
-        return _components(defined.func, list(map(translate, free)))
+        results = _components(defined.func, list(map(translate, free)))
+        are_fused = (self._fuses and fold.combine and products_in(v) for v in fold.assigned())
+        return [hidden(r, self._zero) if f else r for r, f in zip(results, are_fused, strict=True)]
 
     def _across_lanes(self, fold: Fold, free: Sequence[Expr]) -> Any:
         """Halves the vector until the first lane has the result. LLVM keeps it in registers."""
@@ -192,7 +210,10 @@ class Funcs:
             domain.where(translate(condition))
         if loops.keys().isdisjoint(_mentions((*place, *values))):
             values = (_mentioning(next(iter(loops)), values[0]), *values[1:])
-        index, written = tuple(map(translate.index, place)), list(map(translate, values))
+        index = tuple(map(translate.index, place))
+        written = [
+            self._root(v, translate, hides=of_stage or not combines, counters=loops) for v in values
+        ]
         held = _components(defined.func, index)
         if late:
             holds = translate(every(late))
@@ -239,15 +260,6 @@ class Funcs:
         """
         buffers = [buffer for buffer in self._interface.buffers.values() if buffer.dimensions()]
         return hl.select(buffers[0].dim(0).stride() == -(2**31) + 1, 1, 0) if buffers else None
-
-
-def _finds_ties(program: Program) -> bool:
-    roots = (e for stage in program.every_stage() for e in stage.expressions())
-    combining = [(Fold.of(e).combine, e.args[-2]) for e in walk(roots) if e.op == "fold"]
-    combining += [(s.update.combine, s.values[0]) for s in program.stages.values() if s.update]
-    return program.confined and any(
-        c not in (None, "add") and is_float(v.type) for c, v in combining
-    )
 
 
 def _mentions(roots: Sequence[Expr]) -> list[Expr]:

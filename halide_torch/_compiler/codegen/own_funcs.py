@@ -28,8 +28,9 @@ from ..ir.expr import INDEX, Expr, cast, const, is_float, load, node, replace, t
 from ..ir.intervals import ANYWHERE, Analysis, Span
 from ..ir.magnitudes import UNKNOWN, Magnitude, Magnitudes, is_exact
 from ..ir.printer import expression_text
-from ..ir.regions import is_tame, tamed
+from ..ir.regions import tamed
 from ..ir.simplify import simplify
+from ..ir.tameness import is_tame
 from ..ir.widths import Widths
 from ..rewrites.running_sums import additive_part
 from .expressions import Translator

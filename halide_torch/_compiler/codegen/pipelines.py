@@ -9,16 +9,16 @@ from typing import Any
 import halide as hl
 import numpy as np
 
-from ..._spec.operators import Origins, Table
+from ..._spec.operators import HALF_DTYPES, Origins, Table
 from ..._spec.signature import evaluate
 from ..binding import dtypes, hooks
 from ..binding.interface import Interface
 from ..cpu.directives import apply_cpu_schedule
 from ..frontend.declaration import Declaration
 from ..frontend.generators.running import run
-from ..gpu.directives import apply_gpu_schedule
+from ..gpu.directives import apply_plain_schedule
 from ..ir.estimates import Estimates
-from ..ir.expr import bits, is_float
+from ..ir.expr import bits
 from ..ir.magnitudes import UNKNOWN, Magnitudes
 from ..ir.placement import Placement, Schedule
 from ..ir.program import Input, Program
@@ -26,9 +26,10 @@ from ..ir.stages import output_name
 from ..ir.widths import Widths
 from ..rewrites.running_sums import with_running_sums_widened
 from ..rewrites.setting import Machine, Setting
-from ..schedule.automatic import cpu_schedule, gpu_schedule, inline_schedule
+from ..schedule.automatic import cpu_schedule, inline_schedule, simple_schedule
 from .expressions import Translator
 from .funcs import GUARD_PREFIX, Funcs
+from .fusing import gains_from_fusing, hidden, unknown_zero
 from .own_funcs import OwnFuncs
 from .pointwise import schedule_pointwise
 
@@ -46,11 +47,9 @@ class Pipeline:
     parameters: list[Any]  # Those before the scalars.
     widths: Widths
     given: bool = False  # Whether someone else made its schedule.
-    atomic: bool = False
-    repeatable: bool = True  # In spite of atomics, if it has any.
-    dense: bool = False  # Its vectors need contiguous tensors.
     tables: list[Table] = field(default_factory=list)  # Passed after the tensors.
     origins: Origins = ()
+    fuses: bool = False  # Then it is lowered for a target that is not strict.
     owner: Any = None  # Keeps the memory of embedded Buffers alive.
 
     def halide(self) -> Any:
@@ -62,10 +61,11 @@ class Pipeline:
         translate = Translator({}, lambda _, leaf: self.interface.value_of(leaf), wide).value
         for requirement in requirements:
             parts = (p if isinstance(p, str) else translate(p) for p in requirement.message)
-            pipeline.add_requirement(translate(requirement.condition), *parts)
+            pipeline.add_requirement(hl.strict_float(translate(requirement.condition)), *parts)
         return pipeline
 
     def lower(self, name: str, target: Any) -> Any:
+        target = target.without_feature(hl.TargetFeature.StrictFloat) if self.fuses else target
         return self.halide().compile_to_module(self.arguments(), name, target)
 
     def arguments(self) -> list[Any]:
@@ -80,31 +80,29 @@ def machine_of(target: Any, dtype: str) -> Machine:
     return Machine(False, lanes, 16 if few else 32)
 
 
-def automatic(program: Program, interface: Interface, setting: Setting, target: Any) -> Pipeline:
-    def defined(schedule: Schedule[Placement]) -> tuple[Pipeline, Funcs]:
-        pipeline, funcs = _defined(schedule, interface, target, setting.widths())
-        packed = [interface.buffers[name] for name, each in program.inputs.items() if each.packed]
-        for buffer in (*packed, *(output.output_buffer() for output in pipeline.outputs)):
-            if buffer.dimensions() > 1:  # Results are fresh, and so always packed.
-                buffer.dim(1).set_stride(hl.max(buffer.dim(0).extent(), 1))
-        return pipeline, funcs
-
-    if not setting.machine.gpu:
-        pipeline, funcs = defined(for_the_cpu := cpu_schedule(program, setting))
-        apply_cpu_schedule(for_the_cpu, funcs)
-        return pipeline
-    pipeline, funcs = defined(schedule := gpu_schedule(program, setting))
-    apply_gpu_schedule(schedule, funcs)
-    scatters = [
-        s for name, s in schedule.program.stages.items() if schedule.placements[name].atomic
-    ]
-    pipeline.atomic = bool(scatters)
-    pipeline.repeatable = not any(
-        s.update and s.update.combine == "add" and is_float(s.values[0].type) for s in scatters
-    )
-    pipeline.dense = any(p.width > 1 for p in schedule.placements.values())
-    pipeline.given = any(stage.extern for stage in program.stages.values())
+def automatic(
+    program: Program, interface: Interface, setting: Setting, target: Any, fresh: bool = True
+) -> Pipeline:
+    """For the CPU. Results that are `fresh` are always packed."""
+    schedule = cpu_schedule(program, setting)
+    zero = unknown_zero() if gains_from_fusing(schedule.program, target) else None
+    pipeline, funcs = _defined(schedule, interface, target, setting.widths(), zero=zero)
+    packed = [interface.buffers[name] for name, each in program.inputs.items() if each.packed]
+    for buffer in (*packed, *(output.output_buffer() for output in pipeline.outputs if fresh)):
+        if buffer.dimensions() > 1:
+            buffer.dim(1).set_stride(hl.max(buffer.dim(0).extent(), 1))
+    apply_cpu_schedule(schedule, funcs)
     return pipeline
+
+
+def point_by_point(
+    program: Program, interface: Interface, setting: Setting, target: Any
+) -> Pipeline:
+    """For a GPU, where the Program calls into Halide."""
+    schedule = simple_schedule(program, setting)
+    pipeline, funcs = _defined(schedule, interface, target, setting.widths())
+    apply_plain_schedule(schedule.program, funcs)
+    return replace(pipeline, given=True)
 
 
 def plain(program: Program, interface: Interface, target: Any) -> Pipeline:
@@ -173,18 +171,26 @@ def _defined(
     target: Any,
     widths: Widths,
     readers: _Readers | None = None,
+    zero: Any = None,
 ) -> tuple[Pipeline, Funcs]:
     program, whole, on_gpu = schedule.program, readers is None, target.has_gpu_feature()
-    readers = readers or {name: _reader(interface, name) for name in interface.buffers}
+    readers = readers or {name: _reader(interface, name, zero) for name in interface.buffers}
     pipeline = Pipeline(program, interface, [], list(interface.buffers.values()), widths, owner=[])
     for name, source in program.inputs.items():
         if source.contents is not None:
             readers[name] = _table_reader(name, source, pipeline, on_gpu)
-    funcs = Funcs(program, interface, readers, widths, on_gpu)
+    funcs, pipeline.fuses = (
+        Funcs(program, interface, readers, widths, on_gpu, zero),
+        zero is not None,
+    )
+
+    def store(value: Any, dtype: str) -> Any:
+        """Rounding tests for NaN, which makes all that comes before it strict."""
+        stored = dtypes.store(value, dtype, target)
+        return stored if zero is None or dtype not in HALF_DTYPES else hl.strict_float(stored)
+
     stores = {
-        output_name(i): functools.partial(
-            dtypes.store, dtype=o.dtype or interface.dtype, target=target
-        )
+        output_name(i): functools.partial(store, dtype=o.dtype or interface.dtype)
         for i, o in enumerate(interface.spec.outputs)
     }
     funcs.define_stages(stores if whole else {}, schedule.placements)
@@ -194,9 +200,14 @@ def _defined(
     return pipeline, funcs
 
 
-def _reader(interface: Interface, name: str) -> Callable[[tuple[Any, ...]], Any]:
+def _reader(interface: Interface, name: str, zero: Any) -> Callable[[tuple[Any, ...]], Any]:
     dtype = next(t.dtype for t in interface.spec.tensors if t.name == name) or interface.dtype
-    return lambda index: dtypes.load(interface.buffers[name][index], dtype)
+
+    def read(index: tuple[Any, ...]) -> Any:
+        value = dtypes.load(interface.buffers[name][index], dtype)
+        return hidden(value, zero) if dtype == "float16" and zero is not None else value
+
+    return read
 
 
 def _table_reader(

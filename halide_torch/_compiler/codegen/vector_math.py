@@ -7,7 +7,7 @@ from typing import Any
 import halide as hl
 
 from ..binding.math import abs as magnitude
-from ..binding.math import constant
+from .float_math import polynomial
 
 _TWO_OVER_PI = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041_FE5163AB  # Times 2**224.
 # 1 / pi in pieces, whose products with a float32 are exact in float64.
@@ -18,10 +18,7 @@ _TANH_SERIES = [-1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925]
 
 def _odd_series(x: Any, coefficients: Sequence[float]) -> Any:
     """x + x^3 * (c0 + c1 x^2 + ...)"""
-    total = constant(coefficients[-1], x)
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * (x * x) + constant(coefficient, x)
-    return x + x * (x * x * total)
+    return x + x * (x * x * polynomial(x * x, coefficients))
 
 
 def _sine_of_half_turns(x: Any, offset: float) -> Any:
@@ -39,7 +36,7 @@ def _tanh(x: Any) -> Any:
     decay = hl.exp(hl.min(magnitude(x), 20) * -2)
     far = (1 - decay) / (1 + decay)
     near = hl.select(x == 0, x, _odd_series(x, _TANH_SERIES))
-    return hl.select(x > 0.4, far, x < -0.4, far * -1, near)
+    return hl.select(x > hl.f32(0.4), far, x < hl.f32(-0.4), far * -1, near)
 
 
 FUNCTIONS: dict[str, Callable[[Any], Any]] = {

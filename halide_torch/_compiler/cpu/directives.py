@@ -1,5 +1,6 @@
 """Says a Schedule in Halide's words, for the CPU."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,12 +8,13 @@ import halide as hl
 
 from ..codegen.funcs import Defined, Funcs
 from ..codegen.loops import GUARD, fuse
+from ..ir.folds import limited_by_data
 from ..ir.program import Stage
 from ..ir.simplify import constant_of
 from ..ir.stages import stages_of
-from .placement import CpuPlacement, CpuSchedule
+from .placement import ON_SCALARS, CpuPlacement, CpuSchedule
 
-_CACHE_LINE = 16  # In elements.
+_CACHE_LINE, _SKEW = 16, 7 * 16  # In elements.
 _STEPS_AT_ONCE = 8
 
 
@@ -22,7 +24,7 @@ def apply_cpu_schedule(schedule: CpuSchedule, funcs: Funcs) -> None:
     for name, stage in reversed(stages_of(schedule.program).items()):
         defined, placement = funcs.stages[name], schedule.placements[name]
         func = defined.func
-        if stage.extern:
+        if stage.extern or placement == ON_SCALARS:
             func.compute_root()
             continue
         if placement.owner is None:
@@ -36,6 +38,8 @@ def apply_cpu_schedule(schedule: CpuSchedule, funcs: Funcs) -> None:
             leader = leader or ((holder, levels[name]) if placement.shared else None)
             if placement.dense:
                 holder.reorder_storage(*_first(placement.dense, defined.axes))
+            if placement.skewed and not stage.pinned:
+                holder.align_storage(defined.axes[placement.dense], _SKEW)
             if holder is func:
                 continue
         func.compute_at(levels[placement.owner or name])
@@ -43,14 +47,16 @@ def apply_cpu_schedule(schedule: CpuSchedule, funcs: Funcs) -> None:
             _bound(func, defined.axes, stage, placement, funcs)
         if placement.dense:
             func.reorder_storage(*_first(placement.dense, defined.axes))
-        if (
+        if placement.skewed and placement.owner:
+            func.align_storage(defined.axes[placement.dense], _SKEW)
+        elif (
             placement.width > 1
             and placement.axis == placement.dense
             and not _is_one_vector(stage, placement)
         ):
             func.align_storage(defined.axes[placement.axis], min(placement.width, _CACHE_LINE))
         rows = [defined.axes[d] for d in _rows(len(stage.box), placement)]
-        _order(func, _vectorize(func, defined.axes, placement), rows, [])
+        _order(func, _vectorize(func, defined.axes, placement), rows, [], placement)
         if stage.update and (level := _steps(defined, stage, placement)):
             levels[name] = level
 
@@ -75,7 +81,8 @@ def _is_one_vector(stage: Stage, placement: CpuPlacement) -> bool:
 
 def _rows(rank: int, placement: CpuPlacement) -> list[int]:
     """The axes that remain loops, innermost first."""
-    return [d for d in _first(placement.axis, range(rank)) if d not in placement.written_out]
+    order = sorted(range(rank), key=lambda d: (d != placement.innermost, d != placement.axis))
+    return [d for d in order if d not in placement.written_out]
 
 
 def _tile(func: Any, axes: list[Any], placement: CpuPlacement) -> Any:
@@ -93,7 +100,7 @@ def _tile(func: Any, axes: list[Any], placement: CpuPlacement) -> Any:
             outer[d] = hl.Var(f"tile{len(outer)}")
             func.split(axes[d], outer[d], axes[d], max(side // step, 1), GUARD)
     tiles = [outer[d] for d in placement.shared or outer]
-    _order(func, lanes, inner, tiles)
+    _order(func, lanes, inner, tiles, placement)
     if not tiles:
         return hl.LoopLevel(func, hl.Var.outermost())
     if placement.shared:
@@ -125,10 +132,13 @@ def _vectorize(func: Any, axes: list[Any], placement: CpuPlacement) -> list[Any]
     return [lane, phase, *(axes[d] for d in placement.written_out)]
 
 
-def _order(func: Any, lanes: list[Any], inner: list[Any], outer: list[Any]) -> None:
+def _order(
+    func: Any, lanes: list[Any], inner: list[Any], outer: list[Any], placement: CpuPlacement
+) -> None:
     if len(loops := [*lanes, *inner, *outer]) > 1:
         func.reorder(*loops)
-    func.never_partition(inner[1:])
+    along = int(placement.innermost is not None)
+    func.never_partition([*inner[:along], *inner[along + 1 :]] if len(inner) > along else [])
 
 
 def _steps(defined: Defined, stage: Stage, placement: CpuPlacement) -> Any:
@@ -150,6 +160,14 @@ def _steps(defined: Defined, stage: Stage, placement: CpuPlacement) -> Any:
         inner = [defined.axes[d] for d in pure if d != placement.axis and d < walked]
         outer = [defined.axes[d] for d in pure if d != placement.axis and d >= walked]
         lane, steps = hl.Var(), constant_of(stage.update.loops[0].extent) or 0
+        if limited_by_data(stage.update.where):
+            # Halide finds a loop's own steps only if no other loop lies inside it.
+            width = math.gcd(
+                constant_of(stage.box[placement.axis].extent) or 1, 4 * placement.width
+            )
+            update.split(row, row, lane, max(width, placement.width), GUARD).vectorize(lane)
+            update.reorder(*counters, lane, row, *inner, *outer)
+            return level
         update.split(row, row, lane, placement.width, GUARD).vectorize(lane)
         # A sweep takes a few steps at once, and so loads and stores its sums less often.
         few = stage.is_pointwise and 0 < steps <= _STEPS_AT_ONCE and not level

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from ..ir.estimates import Estimates, Interval
 from ..ir.expr import Expr
-from ..ir.footprints import Footprints, Region, elements
+from ..ir.footprints import Footprints, Region
 from ..ir.program import Program
 from .placement import CpuPlacement
 
@@ -33,8 +33,8 @@ class PlacedFootprints(Footprints):
             cuts[stage.update.counters[-1]] = placement.steps
         return cuts
 
-    def held(self) -> dict[str, float]:
-        """The points that each guest holds for one tile."""
+    def held(self) -> dict[str, Region]:
+        """What each guest holds for one tile."""
         read: dict[str | None, dict[str, Region]] = collections.defaultdict(dict)
         leader = next((n for n in reversed(self.stages) if self._placements[n].shared), None)
         held = {}
@@ -43,7 +43,7 @@ class PlacedFootprints(Footprints):
             group = read[placement.owner or (leader if placement.shared else name)]
             if placement.owner:
                 ranges = self.computed(name, group[name])
-                held[name] = elements(self.region(name, ranges))
+                held[name] = self.region(name, ranges)
             else:
                 ranges = self.middle(name, self.cuts_of(name))
             if not self.stages[name].extern:

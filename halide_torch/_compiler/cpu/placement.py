@@ -15,6 +15,8 @@ class CpuPlacement(Placement):
     # The axes, in order, whose tiles it shares with the other stages that have any.
     shared: tuple[int, ...] = ()
     steps: int | None = None  # A scatter's guests are computed for so many of its outermost steps.
+    innermost: int | None = None  # An axis whose loop lies inside that along the vectors.
+    skewed: bool = False  # Its rows are padded, so that a column lies in many sets of a cache.
     scalar_tail: bool = False  # A row's last, partial vector runs point by point.
 
     @property
@@ -22,4 +24,5 @@ class CpuPlacement(Placement):
         return not self.scalar_tail
 
 
+ON_SCALARS = CpuPlacement(unrolled=False)  # Whole, and on one thread.
 CpuSchedule: TypeAlias = Schedule[CpuPlacement]

@@ -1,6 +1,8 @@
 """The steps of the CPU's schedule, once it is settled which stages are stored."""
 
-from ..ir.estimates import Estimates
+from dataclasses import replace
+
+from ..ir.estimates import Estimates, length
 from ..ir.expr import walk
 from ..ir.folds import Fold
 from ..ir.program import Program, Stage
@@ -18,6 +20,8 @@ from .placement import CpuPlacement, CpuSchedule
 from .tiles import Tiler
 from .vectors import Vectorizer
 
+_ROUND_ROW = 256  # Elements.
+
 
 def on_the_cpu(program: Program, setting: Setting) -> tuple[CpuSchedule, float]:
     joint = joined(program, setting)
@@ -27,6 +31,11 @@ def on_the_cpu(program: Program, setting: Setting) -> tuple[CpuSchedule, float]:
     program = with_stages(program, vectorizer.buffers.stages)
     tiler = Tiler(program, vectorizer.buffers.placements, setting)
     cost = tiler.place(setting.choices) + sum(map(tiler.alone, tiler.placements))
+    regions = tiler.footprints.whole | tiler.footprints.held()
+    for name in (name for name, stage in program.stages.items() if len(stage.box) > 1):
+        placement = tiler.placements[name]
+        if length(regions[name][placement.dense]) % _ROUND_ROW == 0:
+            tiler.placements[name] = replace(placement, skewed=True)
     return CpuSchedule(program, tiler.placements), cost
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..ir.costs import CACHED_ELEMENTS, THROUGH_CACHE, evaluations, size, visits, work
 from ..ir.expr import Expr, apply, conjuncts, const, walk
 from ..ir.expr import replace as replaced
-from ..ir.folds import Fold, outermost_folds, with_results
+from ..ir.folds import Fold, limited_by_data, outermost_folds, with_results
 from ..ir.intervals import Ranges, Span
 from ..ir.program import Stage, Update, Values, counters, relinked
 from ..ir.simplify import constant_of
@@ -16,6 +16,7 @@ from ..ir.strides import CLAMPS, phases
 from ..rewrites.scatters import accumulated
 from ..rewrites.setting import Setting
 from ..rewrites.siblings import neighbours_to_join, with_neighbours_joined
+from ..rewrites.storage import is_a_contraction
 from ..rewrites.sums import (
     across_lanes,
     combined,
@@ -60,6 +61,7 @@ class Vectorizer:
                 ):
                     sums, stage = with_neighbours_joined(inner, stage, e, *way, self._estimates)
                     self.add(inner, sums, may_join=False)
+                    self._reuse_columns(inner)
                     stage = relinked(stage, self._aliases)
                 else:
                     stage = self._regrouped(inner, stage, e, variable)
@@ -71,6 +73,18 @@ class Vectorizer:
             self._place(name, stage, axis)
         else:
             self._aliases[name] = stage.values
+
+    def _reuse_columns(self, name: str) -> None:
+        """In a product of matrices, a few columns stay in the cache while the rows go by."""
+        if name in self._aliases:
+            return
+        stage, placement = self.buffers.stages[name], self.buffers.placements[name]
+        columns = [e for e in stage.loads() if stage.axes[placement.axis] in e.variables]
+        rows = (
+            d for d, axis in enumerate(stage.axes) if all(axis not in e.variables for e in columns)
+        )
+        if placement.width > 1 and is_a_contraction(stage, self._estimates):
+            self.buffers.placements[name] = replace(placement, innermost=next(rows, None))
 
     def _regrouped(self, name: str, stage: Stage, e: Expr, variable: Expr | None) -> Stage:
         """Takes a fold across lanes, in parts, or in sweeps along a row, where that suits it."""
@@ -134,7 +148,7 @@ class Vectorizer:
                 elements = self.buffers.elements(read)
                 spans = (span for c, span in fold.loops.items() if c in read.variables)
                 scattered = self._estimates.points(spans) > _MOST_STREAMS
-                once = elements > 8 * CACHED_ELEMENTS and count < 2 * elements
+                once = elements > 8 * CACHED_ELEMENTS and elements / 4 < count < 2 * elements
                 suits |= once and (scattered or _is_clamped(read, variable))
         suits &= self._extent(stage.ranges[variable]) >= 8 * self._lanes
         suits &= not any(span in self._joint.tiling for span in fold.loops.values())
@@ -251,6 +265,7 @@ class Vectorizer:
         free = stage.update.pure if stage.update else range(len(stage.box))
         fixed = stage.pinned or stage.extern
         options = [d for d in free if (d == 0 or not fixed) and self._extent(stage.box[d]) > 1]
+        options = [d for d in options if stage.axes[d] not in _with_ranges_of_their_own(stage)]
         return self._setting.choices.pick(f"{name} axis", {d: cost(d) for d in (*options, None)})
 
     def _ways(self, e: Expr, stage: Stage, variable: Expr | None) -> dict[str | None, float]:
@@ -301,6 +316,13 @@ class Vectorizer:
                 if step is None or step > _SHORT_AXIS or _is_clamped(e, variable):
                     return True
         return False
+
+
+def _with_ranges_of_their_own(stage: Stage) -> frozenset[Expr]:
+    """The variables that a range from data depends on. Their lanes would all take its widest."""
+    conditions = [e.args[-1] for e in walk(stage.expressions()) if e.op == "fold"]
+    conditions += [stage.update.where] if stage.update else []
+    return frozenset[Expr]().union(*(v for c in conditions for v in limited_by_data(c).values()))
 
 
 def _only_forwards(stage: Stage) -> bool:

@@ -60,6 +60,7 @@ def _of_rank(program: Program, spec: OperatorSpec, rank: int) -> Program:
 
 def _carried(declaration: Declaration, backward: bool, dtype: str, target: Any) -> Program:
     """What the generator gave for this target, when its package was built."""
+    dtype = declaration.spec.kernel_dtype(dtype)
     texts = {k.target: t for k, t in declaration.programs.items() if k[1:3] == (backward, dtype)}
     if (text := texts.get(targets.variant_of(target))) is None:
         raise Refusal(f"its package holds no formula for {dtype} on {targets.variant_of(target)}")

@@ -1,1 +1,1 @@
-"""The GPU's automatic schedule, and the Halide directives for it."""
+"""The GPU's automatic schedule, and its lowering to the statements of CUDA kernels."""

@@ -1,112 +1,266 @@
-"""The steps of a GPU's schedule, once it is settled which stages are stored."""
+"""From a Program to its kernels."""
 
-import collections
+import itertools
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from ..ir.costs import THROUGH_MEMORY, total_work
-from ..ir.estimates import Estimates
-from ..ir.expr import INDEX, Expr, apply, load
-from ..ir.program import Program, Stage, relinked
-from ..ir.regions import confined
-from ..ir.stages import Stages, stages_of, with_stages
-from ..rewrites.guards import (
-    with_condition_in_range,
-    with_reads_in_range,
-    with_tails_masked,
-    without_branches,
-)
+from ..ir.costs import CACHED_ELEMENTS, THROUGH_CACHE, THROUGH_MEMORY, total_work
+from ..ir.expr import Expr, apply, bits, const, load
+from ..ir.intervals import first
+from ..ir.program import Input, Program, Stage, Values, sources_of
+from ..ir.regions import tidied
+from ..ir.routines import Allocate, Loop, Routine, Run, steps_of
+from ..ir.scans import one_step, scans_of, with_updates
+from ..ir.simplify import simplify, substitute
+from ..ir.stages import Stages, output_name
+from ..ir.widths import Widths
+from ..rewrites.loops import large_scans, routine_of
+from ..rewrites.running_sums import with_running_sums_widened
 from ..rewrites.setting import Setting
-from .block_sums import with_sums_shared_out
-from .blocks import Blocker
-from .placement import GpuPlacement, GpuSchedule
+from ..rewrites.storage import dwarfs_the_tensors, is_a_contraction, stored_stages
+from .costs import Workload
+from .exactness import with_widths, without_masks
+from .fusion import Fuser, Unit, chosen_shapes
+from .groups import Group, update_phases
+from .kernels import BLOCK, SHARED_BYTES, WARP, Buffer, GpuSchedule, Kernel, Key, Phase
+from .scans import FEWEST_STEPS, with_prefixes
+from .scatters import is_atomic, with_scatters_arranged
+from .sums import with_sums_in_parts
+from .windows import in_a_block, in_blocks
 
-_WORTH_A_CLONE = 10 * THROUGH_MEMORY  # For each point.
-
-
-def on_the_gpu(program: Program, setting: Setting) -> tuple[GpuSchedule, float]:
-    stages = with_sums_shared_out(stages_of(program), setting)
-    schedule, cost = Blocker(with_stages(program, stages), setting).place()
-    cloned = _with_clones(stages, schedule, setting)
-    if len(cloned) > len(stages):
-        options = {
-            False: (schedule, cost),
-            True: Blocker(with_stages(program, cloned), setting).place(),
-        }
-        schedule, cost = options[
-            setting.choices.pick("clones", {k: o[1] for k, o in options.items()})
-        ]
-    program = schedule.program
-    tiled = {name for name in program.stages if schedule.placements[name].tile}
-
-    def in_its_box(e: Expr) -> Expr:
-        """Halide cannot always see it, and would refuse the bounds that the tiles start from."""
-        if e.op != "load" or e.detail[0] not in tiled:
-            return e
-        return e.with_args(
-            s.nearest(i) for s, i in zip(program.box_of(e.detail[0]), e.args, strict=True)
-        )
-
-    stages = {name: stage.transform(in_its_box) for name, stage in stages_of(program).items()}
-    finished = with_stages(program, stages)
-    stages = stages_of(confined(finished) if setting.derived else finished)
-    for name, placement in schedule.placements.items():
-        if placement.tile or placement.owner:
-            stages[name] = stages[name].transform(_hidden)
-    finished = with_stages(replace(finished, confined=setting.derived), stages)
-    return replace(schedule, program=finished), cost
+_Step = Kernel | Allocate | Loop[Kernel]
+_WORTH_A_LAUNCH = 1 << 17  # Operations in a step, which one block would take longer for.
 
 
-def guarded_for_the_gpu(
-    stage: Stage, placement: GpuPlacement, is_output: bool, confined: bool, estimates: Estimates
-) -> Stage:
-    has_vectors = placement.width > 1
-    if has_vectors:
-        stage = with_tails_masked(stage, 0, placement.width, estimates)
-    if has_vectors and confined:
-        stage = without_branches(stage, stage.axes[0])
-    stage = with_condition_in_range(stage, placement.atomic)
-    if is_output or placement.owner:
-        return stage
-    fused = list(stage.ranges if placement.atomic else stage.axes)[has_vectors:]
-    return with_reads_in_range(stage, fused, estimates)
+def gpu_schedule(
+    program: Program,
+    places: Values,
+    buffers: Mapping[Key, Buffer],
+    setting: Setting,
+    widths: Widths,
+) -> tuple[GpuSchedule, Setting]:
+    """`buffers` are the tensors. The Setting knows the sizes that the schedule's loops define."""
+    sizes = setting.estimates
+    long = {s.scan for s in program.states.values() if sizes.most(s.steps) >= FEWEST_STEPS}
+    # A product of matrices reads each state many times, so those are stored.
+    products = [stage for stage in program.stages.values() if is_a_contraction(stage, sizes)]
+    long -= {program.states[name].scan for name in sources_of(products) if name in program.states}
+    program = with_updates(program, long)
+    costs: dict[str, float] = {}
+    if program.states and _suits_prefixes(program, setting):
+        program, costs = with_prefixes(program, setting)
+    # Cutting the Program would rename the stages that `costs` are for.
+    routine, setting = (
+        ([Run.of(program, places)], setting) if costs else routine_of(program, places, setting)
+    )
+    scheduler = _Scheduler(buffers, setting, widths, costs)
+    return GpuSchedule(list(scheduler.on_the_host(routine)), scheduler.buffers), setting
 
 
-def _hidden(e: Expr) -> Expr:
-    """From a test of a block's place, Halide would infer that a window serves several blocks."""
-    tests_an_index = e.op in ("le", "eq") and e.args[0].type == INDEX and not e.data
-    return apply("hidden", e) if tests_an_index else e
-
-
-def _with_clones(stages: Stages, schedule: GpuSchedule, setting: Setting) -> Stages:
-    """Each reader gets its own copy of a stage that was stored only because several read it."""
-    result, readers = dict(stages), collections.defaultdict(list)
-    for name, stage in stages.items():
-        for source in {read.detail[0] for read in stage.loads()}:
-            readers[source].append(name)
-    clones: dict[str, Stages] = collections.defaultdict(dict)
-    for name, stage in stages.items():
-        stored = name in schedule.program.stages and not schedule.placements[name].owner
-        alone = len({schedule.placements[r].owner or r for r in readers[name]}) == len(
-            readers[name]
-        )
-        cheap = (
-            total_work(stage, setting.estimates) / setting.estimates.points(stage.box)
-            < _WORTH_A_CLONE
-        )
-        if (
-            stored
-            and stage.is_map
-            and alone
-            and cheap
-            and not clones.keys() & {e.detail[0] for e in stage.loads()}
-        ):
-            for reader in readers[name][1:]:
-                clone = f"{reader}.{name}"
-                clones[name][clone] = stage
-                reads = tuple(
-                    load(clone, stage.axes, v.type, i) for i, v in enumerate(stage.values)
-                )
-                result[reader] = relinked(result[reader], {name: reads})
-    return {
-        n: s for name in result for n, s in (*clones.get(name, {}).items(), (name, result[name]))
+def _suits_prefixes(program: Program, setting: Setting) -> bool:
+    """A scan that reads another needs that one's every state."""
+    scans, large = scans_of(program), large_scans(program, setting.estimates)
+    read = {
+        program.states[n].scan
+        for scan, parts in scans.items()
+        for n in program.upstream(parts)
+        if n in program.states and n not in parts
     }
+    return all(one_step(program, scan) for scan in scans) and not read & large
+
+
+class _Scheduler:
+    def __init__(
+        self,
+        buffers: Mapping[Key, Buffer],
+        setting: Setting,
+        widths: Widths,
+        costs: Mapping[str, float],
+    ) -> None:
+        self.buffers, self._setting, self._widths, self._costs = (
+            dict(buffers),
+            setting,
+            widths,
+            costs,
+        )
+        self._parts = itertools.count()
+
+    def on_the_host(self, routine: Routine) -> Iterator[_Step]:
+        for step in routine:
+            if isinstance(step, Allocate):
+                self.buffers[step.name, 0] = Buffer(step.name, step.buffer.type, step.buffer.box)
+                yield step
+            elif isinstance(step, Run):
+                yield from self._launches(step)
+            elif step.parallel or self._is_light(step):
+                yield from self._resident(step)
+            else:
+                yield replace(step, body=list(self.on_the_host(step.body)))  # type: ignore[arg-type, misc]
+
+    def _is_light(self, loop: Loop[Run]) -> bool:
+        stages = (stage for run in steps_of(loop.body) for stage in run.program.every_stage())
+        return sum(total_work(stage, self._setting.estimates) for stage in stages) < _WORTH_A_LAUNCH
+
+    def _stages(
+        self, run: Run, setting: Setting, part: int, alone: bool
+    ) -> tuple[Stages, dict[str, Expr | None]]:
+        """Those that get a buffer, under names that no other part has; and where outputs go."""
+        program, sizes = (
+            with_running_sums_widened(run.program, setting.estimates),
+            setting.estimates,
+        )
+        scans = [s for s in program.stages.values() if s.update and not s.is_pointwise]
+        scans = [s for s in scans if s.update and not s.update.combine]
+
+        def buffer_cost(name: str) -> float:
+            stage = program.stages.get(name)
+            if name in self._costs or stage is None:
+                return self._costs.get(name, THROUGH_CACHE)
+            # A product that feeds a stored scan takes no more room than the scan does.
+            room = max((sizes.points(s.box) for s in scans if name in sources_of([s])), default=0)
+            fits = sizes.points(stage.box) <= room and is_a_contraction(stage, sizes)
+            if not fits and dwarfs_the_tensors(stage, program, sizes):
+                return math.inf
+            return (
+                2 * THROUGH_MEMORY
+                if sizes.points(stage.box) > CACHED_ELEMENTS
+                else 4 * THROUGH_CACHE
+            )
+
+        stages = {
+            name: tidied(stage)
+            for name, stage in stored_stages(program, buffer_cost, setting).items()
+        }
+        stages = with_scatters_arranged(stages, setting)
+        stages = with_sums_in_parts(stages, setting) if alone else stages
+        stages = {
+            name: without_masks(with_widths(stage, self._widths)) for name, stage in stages.items()
+        }
+
+        def renamed(e: Expr) -> Expr:
+            is_ours = e.op == "load" and e.detail[0] in stages
+            return load(f"{e.detail[0]}/{part}", e.args, e.type, e.detail[1]) if is_ours else e
+
+        result = {f"{name}/{part}": stage.transform(renamed) for name, stage in stages.items()}
+        for name, stage in result.items():
+            for i, value in enumerate(stage.values):
+                self.buffers[name, i] = Buffer(f"{name}.{i}", value.type, stage.box)
+        outputs: dict[str, Expr | None] = {}
+        for position, place in enumerate(run.places):
+            name = f"{output_name(position)}/{part}"
+            if (
+                alone
+                and (source := self._copied(result[name], place, result))
+                and source[0] not in outputs
+            ):
+                self.buffers[source], outputs[source[0]] = self.buffers[place.detail], None
+                del result[name]
+            else:
+                outputs[name] = place
+        return result, outputs
+
+    def _copied(self, output: Stage, place: Expr, stages: Stages) -> Key | None:
+        """The stage that it only copies, which can then be written in its place."""
+        (value,), target = output.values, self.buffers[place.detail]
+        source = stages.get(value.detail[0]) if value.op == "load" else None
+        is_whole = place.args == output.axes == value.args and target.type == value.type
+        return (
+            value.detail if source and is_whole and source.box == output.box == target.box else None
+        )
+
+    def _launches(self, run: Run) -> Iterator[_Step]:
+        part = next(self._parts)
+        with self._setting.choices.part(f"part {part}") as choices:
+            setting = replace(self._setting, choices=choices)
+            stages, outputs = self._stages(run, setting, part, alone=True)
+            units = Fuser(stages, outputs, self.buffers, setting).units()
+            kernels: list[Kernel] = []
+            taken: list[Unit] = []
+            for unit in reversed(units):
+                if unit in taken:
+                    continue
+                if blocked := in_blocks(unit, units, frozenset(outputs), self.buffers, setting):
+                    self.buffers |= blocked.buffers
+                    taken += blocked.guests
+                    kernels.insert(0, blocked.kernel)
+                else:
+                    kernels[:0] = [Kernel([phase]) for phase in chosen_shapes(unit, setting)]
+        allocated: set[Key] = set()
+        for kernel in kernels:
+            for key in sorted(kernel.keys() - allocated):
+                if (
+                    key[0] in stages
+                    and self.buffers[key].name == f"{key[0]}.{key[1]}"
+                    and self.buffers[key].role == "scratch"
+                ):
+                    allocated.add(key)
+                    yield _allocation(self.buffers[key])
+            yield kernel
+
+    def _resident(self, loop: Loop[Run]) -> Iterator[_Step]:
+        """One kernel, with a block for each turn of a parallel loop, or else one block."""
+        own: list[Key] = []
+        body = list(self._in_a_block(loop.body if loop.parallel else [loop], own))
+        kernel = Kernel(
+            body,
+            {loop.counter: loop.count} if loop.parallel else {},
+            loop.leaves if loop.parallel else {},
+        )
+        room, sizes = float(SHARED_BYTES), self._setting.estimates
+        most = {key: [max(sizes.most(span), 1) for span in self.buffers[key].box] for key in own}
+        for key in sorted(kernel.keys() & {*own}, key=lambda key: (math.prod(most[key]), key)):
+            buffer = self.buffers[key]
+            size = math.prod(most[key]) * max(bits(buffer.type) // 8, 1) + 16
+            if size <= room:
+                room -= size
+                self.buffers[key] = buffer._replace(
+                    role="shared", capacity=const(math.prod(most[key]))
+                )
+                continue
+            capacity = const(1)
+            for span in buffer.box:
+                capacity *= apply("max", substitute(span.extent, self._setting.extremes), 1)
+            self.buffers[key] = buffer._replace(capacity=simplify(capacity))
+            yield Allocate(
+                buffer.name,
+                Input(
+                    buffer.type, (first(simplify(capacity)), *[first(loop.count)] * loop.parallel)
+                ),
+            )
+        yield kernel
+
+    def _in_a_block(self, routine: Routine, own: list[Key]) -> Iterator[Phase | Loop[Phase]]:
+        for step in routine:
+            if isinstance(step, Allocate):
+                self.buffers[step.name, 0] = Buffer(step.name, step.buffer.type, step.buffer.box)
+                own.append((step.name, 0))
+            elif isinstance(step, Loop):
+                yield replace(step, body=list(self._in_a_block(step.body, own)))  # type: ignore[arg-type, misc]
+            else:
+                yield from self._phases(step, own)
+
+    def _phases(self, run: Run, own: list[Key]) -> Iterator[Phase]:
+        sizes = self._setting.estimates
+        part = next(self._parts)
+        with self._setting.choices.part(f"part {part}") as choices:
+            stages, outputs = self._stages(
+                run, replace(self._setting, choices=choices), part, alone=False
+            )
+        for name, stage in stages.items():
+            own += [(name, i) for i in range(len(stage.values))]
+            phases = (
+                update_phases(name, stage, is_atomic(stage, sizes))
+                if stage.update
+                else [Group.of(name, stage).phase([name], outputs)]
+            )
+            for phase in phases:
+                yield in_a_block(
+                    Workload(phase, self.buffers, sizes), sizes, (1, 4, 8, WARP, BLOCK)
+                )[0]
+
+
+def _allocation(buffer: Buffer) -> Allocate:
+    return Allocate(
+        buffer.name, Input(buffer.type, tuple(first(span.extent) for span in buffer.box))
+    )

@@ -13,7 +13,7 @@ def batched(
     program: Program, symbol: str, inputs: Collection[str], summed: Sequence[bool] = ()
 ) -> Program:
     """The other inputs are shared. So are the `summed` outputs, which add up all the items'."""
-    span, varying = first(size(symbol)), set(inputs)
+    span, varying = first(size(symbol)), _downstream(program, inputs)
 
     def longer(stage: Stage) -> Stage:
         item = axes(len(stage.box) + 1)[-1]
@@ -28,9 +28,8 @@ def batched(
 
     builder = Builder(program.stages)
     for name, stage in program.stages.items():
-        if any(read.detail[0] in varying for read in stage.loads()):
-            builder.stages[name] = longer(stage)
-            varying.add(name)
+        builder.stages[name] = longer(stage) if name in varying else stage
+    states = {n: s.map(longer) if n in varying else s for n, s in program.states.items()}
     outputs = list(map(longer, program.outputs))
     for position in (position for position, flag in enumerate(summed) if flag):
         whole, (value,) = program.outputs[position], outputs[position].values
@@ -42,4 +41,12 @@ def batched(
         name: replace(source, box=(*source.box, span)) if name in inputs else source
         for name, source in program.inputs.items()
     }
-    return builder.finish(replace(program, inputs=sources), outputs)
+    return builder.finish(replace(program, inputs=sources, states=states), outputs)
+
+
+def _downstream(program: Program, inputs: Collection[str]) -> set[str]:
+    """A scan's states vary together."""
+    found = program.downstream(inputs)
+    scans = {state.scan for name, state in program.states.items() if name in found}
+    others = {name for name, state in program.states.items() if state.scan in scans} - found
+    return _downstream(program, found | others) if others else found

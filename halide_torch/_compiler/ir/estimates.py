@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
-from ..._spec.sizes import SizeClass
+from ..._spec.sizes import ANY, SizeClass
 from .expr import BOUNDARIES, Expr, walk
 from .intervals import Span, first
 from .program import Program
@@ -17,10 +17,15 @@ _LONG, _SHORT, _SCALAR = 256, 16, 4
 
 
 class Estimates:
-    """Typical values of the sizes, and `limits` that some are sure to lie within."""
+    """Typical values of the sizes, and `limits` that some are sure to lie within.
 
-    def __init__(self, sizes: Mapping[str, int], limits: Mapping[str, Interval] = {}) -> None:
-        self.sizes, self.limits = sizes, limits
+    They are `informed` if calls have shown them, and otherwise a guess.
+    """
+
+    def __init__(
+        self, sizes: Mapping[str, int], limits: Mapping[str, Interval] = {}, informed: bool = False
+    ) -> None:
+        self.sizes, self.limits, self.informed = sizes, limits, informed
         self._fixed: dict[Expr, Interval] = {}
 
     @staticmethod
@@ -32,9 +37,13 @@ class Estimates:
         spans = [*main, *(span for output in program.outputs for span in output.box)]
         sizes = {s.extent.detail: _LONG for s in spans if s.extent.op == "size"}
         sizes |= typical
-        for symbol, least, most in size_class:
-            sizes[symbol] = max(least, most * 3 // 4)
-        return Estimates(sizes, {symbol: (least, most) for symbol, least, most in size_class})
+        sizes |= {s: max(least, most * 3 // 4) for s, least, most in size_class if most < ANY}
+        limits = {s: (least, most if most < ANY else math.inf) for s, least, most in size_class}
+        return Estimates(sizes, limits, bool(typical))
+
+    @property
+    def bounded(self) -> set[str]:
+        return {symbol for symbol, (_, most) in self.limits.items() if most < math.inf}
 
     @property
     def exact(self) -> dict[str, int]:
@@ -43,7 +52,7 @@ class Estimates:
     def stretched(self, program: Program) -> Iterator["Estimates"]:
         """With each pair of the sizes that have no limits made very long, in turn."""
         extents = (span.extent for source in program.inputs.values() for span in source.box)
-        free = sorted({e.detail for e in extents if e.op == "size"} - self.limits.keys())
+        free = sorted({e.detail for e in extents if e.op == "size"} - self.bounded)
         for pair in itertools.combinations_with_replacement(free, 2):
             yield Estimates({**self.sizes, **dict.fromkeys(pair, _LONG**3)})
 

@@ -118,7 +118,7 @@ def node(op: str, type_: str, args: tuple[Expr, ...] = (), detail: Any = None) -
         return known
     new = _interned[label, args] = Expr()
     new.op, new.type, new.args, new.detail = op, type_, args, detail
-    new.variables = frozenset([new] if op == "var" else ()).union(*(a.variables for a in args))
+    new.variables = frozenset([new] if op == "var" else ()).union(*[a.variables for a in args])
     if op == "fold":
         new.variables -= {loop.args[0] for loop in args if loop.op == "loop"}
     rounds = op == "cast" and is_float(args[0].type) and not is_float(type_) and new.variables
@@ -224,7 +224,9 @@ def transform(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
     """From the leaves up: `change` sees each node with its arguments already changed."""
     changed: dict[Expr, Expr] = {}
     for expression in walk([root]):
-        changed[expression] = change(expression.with_args(changed[a] for a in expression.args))
+        changed[expression] = change(
+            expression.with_args(map(changed.__getitem__, expression.args))
+        )
     return changed[root]
 
 

@@ -1,12 +1,13 @@
 """A reduction as an expression, which is how it is computed where it is used, in registers."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-from .expr import TRUE, Expr, apply, node, replace, select, var, walk
+from .expr import INDEX, TRUE, Expr, apply, conjuncts, every, node, replace, select, var, walk
 from .intervals import Span
 from .program import Stage, Values, identity, own
-from .simplify import substitute
+from .simplify import linear, simplify, substitute
+from .tameness import is_tame
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,15 @@ class Fold:
     where: Expr = TRUE
     combine: str | None = None
     lanes: bool = False  # Its one loop is a vector's lanes, which are combined in a tree.
+    ordered: bool = False  # Every copy of it must round alike.
 
     @staticmethod
     def of(e: Expr) -> "Fold":
-        count, combine, lanes = e.detail
+        count, combine, lanes, ordered = e.detail
         loops = {loop.args[0]: Span(*loop.args[1:]) for loop in e.args[:count]}
         *rest, where = e.args[count:]
         half = len(rest) // 2
-        return Fold(loops, tuple(rest[:half]), tuple(rest[half:]), where, combine, lanes)
+        return Fold(loops, tuple(rest[:half]), tuple(rest[half:]), where, combine, lanes, ordered)
 
     @staticmethod
     def of_stage(name: str, stage: Stage) -> "Fold":
@@ -37,7 +39,9 @@ class Fold:
         for component, value in enumerate(stage.values):
             names[own(stage.axes, value.type, component)] = _state(loops, value.type, component)
         *values, where = (replace(e, names) for e in (*update.values, update.where))
-        return Fold(loops, stage.values, tuple(values), where, update.combine)
+        return Fold(
+            loops, stage.values, tuple(values), where, update.combine, ordered=update.ordered
+        )
 
     @staticmethod
     def over(
@@ -64,10 +68,15 @@ class Fold:
             return self.values
         return tuple(apply(self.combine, *p) for p in zip(self.states(), self.values, strict=True))
 
-    def results(self) -> Values:
+    def expr(self) -> Expr:
         loops = (node("loop", "handle", (counter, *span)) for counter, span in self.loops.items())
         args = (*loops, *self.initial, *self.values, self.where)
-        whole = node("fold", "handle", args, (len(self.loops), self.combine, self.lanes))
+        return node(
+            "fold", "handle", args, (len(self.loops), self.combine, self.lanes, self.ordered)
+        )
+
+    def results(self) -> Values:
+        whole = self.expr()
         return tuple(node("result", v.type, (whole,), i) for i, v in enumerate(self.initial))
 
     def including_initial(self, totals: Values) -> Values:
@@ -83,6 +92,44 @@ class Fold:
 
 def _state(loops: dict[Expr, Span], type_: str, component: int) -> Expr:
     return node("state", type_, (next(iter(loops)),), component)
+
+
+def limited_by_data(where: Expr) -> dict[Expr, frozenset[Expr]]:
+    """The variables whose ranges come from data, with the variables that those ends depend on."""
+    found: dict[Expr, frozenset[Expr]] = {}
+    for test in (c for c in conjuncts(where) if c.op in ("le", "lt") and c.args[0].type == INDEX):
+        for variable, end in (test.args, test.args[::-1]):
+            if variable.op == "var" and end.data and variable not in end.variables:
+                found[variable] = found.get(variable, frozenset()) | end.variables
+    return found
+
+
+def steps_that_run(fold: Fold, fixed: Container[Expr] = ()) -> tuple[dict[Expr, Span], Expr]:
+    """Its loops, cut short by the limits in its condition; and the rest of that condition."""
+    loops, rest = dict(fold.loops), []
+    for condition in conjuncts(fold.where):
+        test = condition.args[0] if condition.op == "guard" else condition
+        counters = test.variables & loops.keys()
+        is_limit = test.op in ("le", "lt") and test.args[0].type == INDEX and len(counters) == 1
+        if is_limit and (counter := next(iter(counters))) not in fixed:
+            slack = simplify(test.args[1] - test.args[0] - (test.op == "lt"))
+            sign = linear(slack).terms.get(counter, 0)
+            end = simplify(counter - slack * sign)
+            plain, (low, high) = all(map(is_tame, test.args)), loops[counter]
+            if not plain and test.op == "le" and counter in test.args:  # It may be any number.
+                plain, end = (
+                    True,
+                    apply("clamp", test.args[test.args[0] is counter], low - 1, high + 1),
+                )
+            plain &= not any(e.op == "fold" for e in walk([end]))
+            if sign in (1, -1) and counter not in end.variables and plain:
+                ends = (
+                    (apply("max", low, end), high) if sign > 0 else (low, apply("min", high, end))
+                )
+                loops[counter] = Span(*map(simplify, ends))
+                continue
+        rest.append(condition)
+    return loops, every(rest)
 
 
 def all_ranges(stage: Stage) -> dict[Expr, Span]:

@@ -238,7 +238,7 @@ class Analysis:
             return Span(_lifted(at, inside.low), _lifted(at, inside.high))
         if e.op == "lerp" and is_float(e.type) and e.args[2].type == e.type:
             return self.span(e.args[0] * (1 - e.args[2]) + e.args[1] * e.args[2])
-        op = e.op
+        op = "mul" if e.op == "product" else e.op
         if op in ("shift_left", "shift_right") and b.low is b.high and b.low.op == "const":
             if not 0 <= b.low.detail < 30:
                 return ANYWHERE

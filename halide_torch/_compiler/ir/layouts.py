@@ -32,7 +32,7 @@ def rearranged(program: Program, tensors: Sequence[str], layout: Layout) -> Prog
     def output(stage: Stage, arrangement: Arrangement) -> Stage:
         old = _moved(range(len(stage.box)), arrangement)
         point = [axes(len(old))[old.index(d)] for d in range(len(old))]
-        values = tuple(at(value, point) for value in stage.transform(change).values)
+        values = tuple(at(value, point) for value in stage.values)
         return replace(stage, box=_moved(stage.box, arrangement), values=values)
 
     inputs = {
@@ -41,6 +41,6 @@ def rearranged(program: Program, tensors: Sequence[str], layout: Layout) -> Prog
         else source
         for name, source in program.inputs.items()
     }
-    stages = {name: stage.transform(change) for name, stage in program.stages.items()}
+    program = program.map(lambda stage: stage.transform(change))
     outputs = tuple(map(output, program.outputs, layout[len(tensors) :]))
-    return replace(program, inputs=inputs, stages=stages, outputs=outputs)
+    return replace(program, inputs=inputs, outputs=outputs)

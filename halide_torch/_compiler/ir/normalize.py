@@ -20,6 +20,7 @@ from .program import (
     identity,
     own,
     rewrite,
+    with_values,
 )
 from .regions import tidied, with_boxes
 from .simplify import constant_of, simplify, substitute
@@ -32,7 +33,7 @@ def normalize(program: Program) -> Program:
     program = rewrite(program, _canonical)
     while unbounded := _unbounded(program):
         program = inlined(program, lambda load: load.detail[0] in unbounded)
-    program = _each_stage(with_boxes(program), tidied)
+    program = with_boxes(program).map(tidied)
     return with_boxes(inlined(program, _in_readers_order(program)))
 
 
@@ -51,7 +52,7 @@ def specialized(program: Program, values: Mapping[Expr, int]) -> Program:
         return tidied(stage.map(lambda value: replaced(value, constants)))
 
     inputs = {name: replace(i, box=box_of(i.box)) for name, i in program.inputs.items()}
-    return _each_stage(replace(program, inputs=inputs), change)
+    return replace(program, inputs=inputs).map(change)
 
 
 def with_constants(program: Program, scalars: Mapping[str, int]) -> Program:
@@ -83,16 +84,19 @@ def without_empty_loops(program: Program) -> Program:
         else output
         for output in program.outputs
     ]
-    program = _each_stage(program, change)
-    return with_boxes(Builder(program.stages).finish(program, outputs))
+    idle = {name: s.initial.values for name, s in program.states.items() if is_empty(s.next.box)}
+    program = replace(program.map(change), outputs=tuple(outputs))
+    while idle.keys() & program.states.keys():  # One may start from another.
+        program = with_values(program, idle)
+        idle = {name: program.states[name].initial.values for name in idle.keys() & program.states}
+    return with_boxes(with_values(program, {}))
 
 
 def with_zeros_for(program: Program, inputs: Container[str]) -> Program:
     def zero(e: Expr) -> Expr:
         return const(0, e.type) if e.op == "load" and e.detail[0] in inputs else e
 
-    program = replace(program, outputs=tuple(output.transform(zero) for output in program.outputs))
-    return rewrite(program, lambda builder, _, stage: builder.define(stage.transform(zero)))
+    return with_values(program.map(lambda stage: stage.transform(zero)), {})
 
 
 def without_float16(program: Program) -> Program:
@@ -106,12 +110,7 @@ def without_float16(program: Program) -> Program:
             return cast("float32", half) if is_float(e.type) else half
         return node(e.op, "float32", e.args, e.detail) if e.type == "float16" else e
 
-    return _each_stage(program, lambda stage: stage.transform(widened))
-
-
-def _each_stage(program: Program, change: Callable[[Stage], Stage]) -> Program:
-    stages = {name: change(stage) for name, stage in program.stages.items()}
-    return replace(program, stages=stages, outputs=tuple(map(change, program.outputs)))
+    return program.map(lambda stage: stage.transform(widened))
 
 
 def _canonical(builder: Builder, _: str, stage: Stage) -> Values:
@@ -237,7 +236,8 @@ def inlined(program: Program, chosen: Callable[[Expr], bool]) -> Program:
     builder = Builder(program.stages)
     for name, stage in program.stages.items():
         builder.stages[name] = inlined_into(builder, stage, chosen)
-    return builder.finish(program, [inlined_into(builder, o, chosen) for o in program.outputs])
+    program = program.with_roots(lambda root: inlined_into(builder, root, chosen))
+    return builder.finish(program, program.outputs)
 
 
 def _in_readers_order(program: Program) -> Callable[[Expr], bool]:

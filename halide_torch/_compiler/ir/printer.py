@@ -82,6 +82,12 @@ def program_text(program: Program) -> str:
         parts = [p if isinstance(p, str) else expression_text(p) for p in requirement.message]
         lines.append(f"require {expression_text(requirement.condition)}: {parts}")
     outputs = {f"output {index}": stage for index, stage in enumerate(program.outputs)}
+    for name, state in program.states.items():
+        order = "down" if state.reverse else "up"
+        outputs[f"{name} at first"] = state.initial
+        outputs[f"{name} next, {order} x{state.axis} of {state.scan}, {state.depth} deep"] = (
+            state.next
+        )
     for name, stage in (dict(program.stages) | outputs).items():
         lines += _stage_lines(name, stage)
     return "\n".join(lines)

@@ -1,11 +1,14 @@
 """A Program is a list of stages, each an array that is defined once and never changed."""
 
+import collections
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from .expr import (
+    BOUNDARIES,
     TRUE,
     Expr,
     apply,
@@ -20,16 +23,18 @@ from .expr import (
     walk,
 )
 from .intervals import Ranges, Span
-from .simplify import simplify, substitute
+from .simplify import linear, simplify, substitute
 
 Box: TypeAlias = tuple[Span, ...]  # Innermost first, as in Halide.
 Values: TypeAlias = tuple[Expr, ...]
+_Item = TypeVar("_Item")
 
 
 def axes(rank: int) -> Values:
     return tuple(var(f"x{index}") for index in range(rank))
 
 
+@functools.cache
 def counters(count: int) -> Values:
     return tuple(var(f"r{index}") for index in range(count))
 
@@ -41,6 +46,8 @@ def own(index: Iterable[Expr], type_: str, component: int = 0) -> Expr:
 
 def at(value: Expr, index: Sequence[Expr]) -> Expr:
     """`value` is in terms of the axes."""
+    if value.op == "load" and value.args == axes(len(index)):
+        return simplify(value.with_args(index))
     return substitute(value, dict(zip(axes(len(index)), index, strict=True)))
 
 
@@ -64,6 +71,7 @@ class Update:
     values: Values
     where: Expr = TRUE
     combine: str | None = None
+    ordered: bool = False  # Every copy of the sum must round alike.
 
     @property
     def counters(self) -> Values:
@@ -126,8 +134,12 @@ class Stage:
         if self.extern:
             yield from self.extern.arguments
 
-    def loads(self) -> list[Expr]:
+    @functools.cached_property
+    def _loads(self) -> list[Expr]:
         return [e for e in walk(self.expressions()) if e.op == "load"]
+
+    def loads(self) -> list[Expr]:
+        return list(self._loads)
 
     def own_reads(self) -> list[Expr]:
         return [e for e in walk(self.expressions()) if e.op == "self"]
@@ -168,18 +180,117 @@ class Requirement:
 
 
 @dataclass(frozen=True)
+class State:
+    """One part of a scan's state, at every time. Stages read it as they read an input.
+
+    It has one more position along `axis` than the scan has steps. The step t reads position t and
+    gives t + 1; in `reverse` it reads t + 1 and gives t. So the stages between a state and its
+    `next` form a cycle, and each of them has an axis of time too.
+    """
+
+    scan: str
+    depth: int  # How many scans are around that one.
+    axis: int
+    reverse: bool
+    initial: Stage  # A map of one value, at the first position alone.
+    next: Stage  # Likewise, at each step.
+
+    @property
+    def type(self) -> str:
+        return self.next.values[0].type
+
+    @property
+    def steps(self) -> Span:
+        return self.next.box[self.axis]
+
+    @property
+    def box(self) -> Box:
+        return self.along(Span(self.steps.low, simplify(self.steps.high + 1)))
+
+    @property
+    def first(self) -> Expr:
+        return self.box[self.axis][self.reverse]
+
+    @property
+    def last(self) -> Expr:
+        return self.box[self.axis][not self.reverse]
+
+    def along(self, times: Span) -> Box:
+        return put(self.next.box, self.axis, times)
+
+    def before(self) -> Values:
+        """The index that a step reads, in terms of the axes of `next`."""
+        return self.when(self.next.axes[self.axis] + self.reverse)
+
+    def after(self) -> Values:
+        return self.when(self.next.axes[self.axis] + (not self.reverse))
+
+    def when(self, position: Expr) -> Values:
+        return put(self.next.axes, self.axis, simplify(position))
+
+    def loads(self) -> list[Expr]:
+        return [*self.initial.loads(), *self.next.loads()]
+
+    def map(self, change: Callable[[Stage], Stage]) -> "State":
+        return replace(self, initial=change(self.initial), next=change(self.next))
+
+
+def put(items: tuple[_Item, ...], position: int, item: _Item) -> tuple[_Item, ...]:
+    return (*items[:position], item, *items[position + 1 :])
+
+
+def without(items: tuple[_Item, ...], positions: Container[int]) -> tuple[_Item, ...]:
+    return tuple(item for position, item in enumerate(items) if position not in positions)
+
+
+@dataclass(frozen=True)
 class Program:
     inputs: Mapping[str, Input]
     stages: Mapping[str, Stage]  # Producers first.
     outputs: tuple[Stage, ...]  # Maps of one value, which no stage reads.
     requirements: tuple[Requirement, ...] = ()
     confined: bool = False  # Every access stays in its buffer, even where a condition is false.
+    states: Mapping[str, State] = field(default_factory=dict)
+
+    def roots(self) -> list[Stage]:
+        """The outputs, and the definitions of the states."""
+        return [*self.outputs, *(s for e in self.states.values() for s in (e.initial, e.next))]
 
     def every_stage(self) -> list[Stage]:
-        return [*self.stages.values(), *self.outputs]
+        return [*self.stages.values(), *self.roots()]
 
     def box_of(self, name: str) -> Box:
-        return self.inputs[name].box if name in self.inputs else self.stages[name].box
+        return (self.inputs.get(name) or self.states.get(name) or self.stages[name]).box
+
+    def with_roots(self, change: Callable[[Stage], Stage]) -> "Program":
+        states = {name: state.map(change) for name, state in self.states.items()}
+        return replace(self, outputs=tuple(map(change, self.outputs)), states=states)
+
+    def map(self, change: Callable[[Stage], Stage]) -> "Program":
+        stages = {name: change(stage) for name, stage in self.stages.items()}
+        return replace(self.with_roots(change), stages=stages)
+
+    def upstream(self, names: Iterable[str], stop: Container[str] = ()) -> list[str]:
+        """These, and every buffer that they depend on short of `stop`."""
+
+        def sources(name: Expr) -> list[Expr]:
+            defined = self.stages.get(name.detail) or self.states.get(name.detail)
+            reads = defined.loads() if defined and name.detail not in stop else []
+            return [var(read.detail[0]) for read in reads]
+
+        return [name.detail for name in walk(map(var, names), sources)]
+
+    def downstream(self, names: Iterable[str], stop: Container[str] = ()) -> set[str]:
+        """These, and every buffer short of `stop` that depends on them."""
+        readers: dict[str, list[Expr]] = collections.defaultdict(list)
+        for name in (*self.stages, *self.states):
+            for source in sources_of([self.stages.get(name) or self.states[name]]):
+                readers[source] += [] if name in stop else [var(name)]
+        return {name.detail for name in walk(map(var, names), lambda name: readers[name.detail])}
+
+
+def sources_of(readers: Iterable[Stage | State]) -> list[str]:
+    return [read.detail[0] for reader in readers for read in reader.loads()]
 
 
 class Builder:
@@ -216,10 +327,17 @@ def _only_moves(value: Expr) -> bool:
     if not value.data:
         return not (is_float(value.type) and value.variables)
     if value.op == "load":
-        return not any(index.data for index in value.args)
+        return not any(index.data or _counts_chunks(index) for index in value.args)
     moved = [arg for arg in value.args if arg.data]
     plain = value.op in ("select", "cast") or (value.op == "mul" and is_const(value.args[1], -1))
     return plain and len(moved) == 1 and moved[0].type != "bool" and _only_moves(moved[0])
+
+
+def _counts_chunks(index: Expr) -> bool:
+    """As `32 * c + i` does. Its gradient should be summed by chunks too."""
+    inner = index.args[0] if index.op in BOUNDARIES else index
+    factors = sorted(abs(n) for atom, n in linear(inner).terms.items() if atom.op == "var")
+    return len(factors) == 2 and factors[0] == 1 and factors[1] >= 8
 
 
 Rewrite: TypeAlias = Callable[[Builder, str, Stage], Values]
@@ -242,7 +360,9 @@ def relinked(stage: Stage, values: Mapping[str, Values]) -> Stage:
             return at(values[e.detail[0]][e.detail[1]], e.args)
         return e
 
-    return stage.transform(relink)
+    if any(read.detail[0] in values for read in stage.loads()):
+        return stage.transform(relink)
+    return stage.map(lambda value: value)
 
 
 def needed(stages: Mapping[str, Stage], outputs: Iterable[Stage]) -> list[str]:
@@ -255,10 +375,17 @@ def needed(stages: Mapping[str, Stage], outputs: Iterable[Stage]) -> list[str]:
     return [name.detail for name in walk(roots, lambda name: producers(stages[name.detail]))]
 
 
+def with_values(program: Program, values: Mapping[str, Values]) -> Program:
+    """With these in place of all loads of those buffers, and without what is then unused."""
+    return _rebuilt(program.map(lambda stage: relinked(stage, values)), keep)
+
+
 def _rebuilt(program: Program, change: Rewrite) -> Program:
+    if program.states:
+        live = program.upstream(sources_of(program.outputs))
+        program = replace(program, states={n: s for n, s in program.states.items() if n in live})
     builder = Builder()
     values: dict[str, Values] = {}
-    for name in needed(program.stages, program.outputs):
+    for name in needed(program.stages, program.roots()):
         values[name] = change(builder, name, relinked(program.stages[name], values))
-    outputs = tuple(relinked(output, values) for output in program.outputs)
-    return replace(program, stages=builder.stages, outputs=outputs)
+    return replace(program.with_roots(lambda root: relinked(root, values)), stages=builder.stages)

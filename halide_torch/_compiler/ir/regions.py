@@ -1,38 +1,14 @@
 """Where each stage is needed, and the clamps that keep every access there."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 
-from .expr import BOUNDARIES, FALSE, INDEX, TRUE, Expr, bits, const, is_float, transform, walk
+from .expr import BOUNDARIES, FALSE, INDEX, TRUE, Expr, const, transform
 from .folds import all_ranges
-from .intervals import ANYWHERE, UNBOUNDED, Analysis, Span, may_wrap
+from .intervals import ANYWHERE, UNBOUNDED, Analysis, Span
 from .program import Box, Program, Stage
 from .simplify import linear, simplify
-
-_BOUNDED_IF_THEIR_ARGUMENTS_ARE = ("add", "sub", "mul", "div", "min", "max")
-
-
-@functools.lru_cache(1 << 16)
-def is_tame(index: Expr) -> bool:
-    """Whether no tensor's contents can make it overflow, and Halide can see as much."""
-    if index.type == "bool" or not (index.data or _twiddles_bits(index)):
-        return True
-    if is_float(index.type):
-        return False
-    if index.op in (*BOUNDARIES, "promise", "select", "mod", "mux"):
-        return all(map(is_tame, index.args[1:]))
-    if index.op == "cast" and index.type == INDEX and not is_float(index.args[0].type):
-        return bits(index.args[0].type) <= 8
-    return index.op in _BOUNDED_IF_THEIR_ARGUMENTS_ARE and all(map(is_tame, index.args))
-
-
-def _twiddles_bits(index: Expr) -> bool:
-    """Halide's simplifier and its bounds inference disagree about the range of a hash."""
-    return any(
-        e.variables and (e.op.startswith(("bitwise", "shift")) or may_wrap(e))
-        for e in walk([index])
-    )
+from .tameness import is_tame
 
 
 def _with_indices(stage: Stage, change: Callable[[str | None, int, Expr], Expr]) -> Stage:
@@ -86,12 +62,12 @@ def with_boxes(program: Program, pinned: Span = ANYWHERE) -> Program:
             boxes[name] = tuple(map(plain.union, boxes.get(name, box), box))
         return stage
 
-    outputs = tuple(map(visit, program.outputs))
+    program = program.with_roots(visit)
     stages = {
         name: visit(replace(stage, box=boxes[name]))
         for name, stage in reversed(list(program.stages.items()))
     }
-    return replace(program, stages=dict(reversed(stages.items())), outputs=outputs)
+    return replace(program, stages=dict(reversed(stages.items())))
 
 
 def _shallow(span: Span) -> Span:
@@ -161,13 +137,18 @@ def confined(program: Program) -> Program:
     A derivative reads outside under a condition that discards the value, but Halide evaluates both
     sides of a select. Sizes are taken to be positive: the run time leaves out empty tensors.
     """
+    if program.confined:
+        return program
     plain = Analysis({}, 1)
+    times = {state.steps for state in program.states.values()}  # Their loops must line up.
 
     def confine(stage: Stage) -> Stage:
         if not all(span.bounded for span in stage.box):
             return stage
         # A clamp can land on a stage's first point even when its box is empty.
-        box = tuple(Span(low, plain.greatest(high, low)) for low, high in stage.box)
+        box = tuple(
+            s if s in times else Span(s.low, plain.greatest(s.high, s.low)) for s in stage.box
+        )
         analysis = Analysis(all_ranges(replace(stage, box=box)), 1)
         pure = stage.update.pure if stage.update else []
 
@@ -184,7 +165,4 @@ def confined(program: Program) -> Program:
 
         return _with_indices(stage, clamp)
 
-    stages = {name: confine(stage) for name, stage in program.stages.items()}
-    return replace(
-        program, stages=stages, outputs=tuple(map(confine, program.outputs)), confined=True
-    )
+    return replace(program.map(confine), confined=True)

@@ -8,9 +8,9 @@ from typing import Any
 from ..errors import BuildError
 from .expr import Expr, node, walk
 from .intervals import Span
-from .program import Box, Input, Program, Requirement, Stage, Update
+from .program import Box, Input, Program, Requirement, Stage, State, Update
 
-_VERSION = 1
+_VERSION = 2  # The first had no states.
 # Ends a requirement that wheels of format 3 carry, and that a kernel compiled now does not need.
 FORMER_INDEX_LIMIT = "is part of an index, so it must lie within 2**30 of zero"
 
@@ -37,6 +37,10 @@ def serialized(program: Program) -> str:
             for name, i in program.inputs.items()
         },
         "stages": {name: stage(each) for name, each in program.stages.items()},
+        "states": {
+            name: (s.scan, s.depth, s.axis, s.reverse, stage(s.initial), stage(s.next))
+            for name, s in program.states.items()
+        },
         "outputs": list(map(stage, program.outputs)),
         "requirements": [plain((r.condition, r.message)) for r in program.requirements],
     }
@@ -77,4 +81,8 @@ def deserialized(text: str) -> Program:
             for test, message in data["requirements"]
             if not any(str(part).endswith(FORMER_INDEX_LIMIT) for part in message)
         ),
+        states={
+            name: State(scan, depth, axis, reverse, stage(*initial), stage(*after))
+            for name, (scan, depth, axis, reverse, initial, after) in data.get("states", {}).items()
+        },
     )

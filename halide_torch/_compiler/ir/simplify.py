@@ -72,6 +72,8 @@ _simplified: dict[Expr, Expr] = {}
 
 
 def simplify(root: Expr) -> Expr:
+    if root in _simplified:
+        return _simplified[root]
     for expression in walk([root], lambda e: () if e in _simplified else e.args):
         if expression not in _simplified:
             result = _rewrite(expression.with_args(_simplified[a] for a in expression.args))

@@ -1,5 +1,6 @@
 """A Program's stages and outputs in one table, so that all can be treated alike."""
 
+from dataclasses import replace
 from typing import TypeAlias
 
 from .program import Program, Stage
@@ -18,6 +19,4 @@ def stages_of(program: Program) -> Stages:
 def with_stages(program: Program, stages: Stages) -> Program:
     outputs = {name: stages[name] for name in map(output_name, range(len(program.outputs)))}
     others = {name: stage for name, stage in stages.items() if name not in outputs}
-    return Program(
-        program.inputs, others, tuple(outputs.values()), program.requirements, program.confined
-    )
+    return replace(program, stages=others, outputs=tuple(outputs.values()))

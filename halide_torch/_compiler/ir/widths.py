@@ -14,7 +14,7 @@ from .folds import all_ranges
 from .intervals import Span
 from .magnitudes import UNKNOWN, Magnitude, Magnitudes, is_exact
 from .program import Program, Requirement, Stage
-from .regions import is_tame
+from .tameness import is_tame
 
 _RING = ("add", "sub", "mul")
 _GROWING = (*_RING, "shift_left")

@@ -33,11 +33,11 @@ def with_reads_in_range(stage: Stage, fused: Container[Expr], estimates: Estimat
     return stage if stage.extern else stage.transform(change)
 
 
-def with_condition_in_range(stage: Stage, steps_are_split: bool = False) -> Stage:
+def with_condition_in_range(stage: Stage) -> Stage:
     """Halide tests an update's condition before it tests for the end of a loop that was split."""
     if not (update := stage.update) or not all(span.bounded for span in stage.box):
         return stage
-    split = [stage.axes[d] for d in update.pure] + list(update.counters) * steps_are_split
+    split = [stage.axes[d] for d in update.pure]
     limited = {v: apply("min", v, stage.ranges[v].high) for v in split}
     where = every(substitute(c, limited) if c.data else c for c in conjuncts(update.where))
     return replace(stage, update=replace(update, where=simplify(where)))

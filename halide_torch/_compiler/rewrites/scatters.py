@@ -6,13 +6,13 @@ from dataclasses import replace
 from ..ir.costs import THROUGH_MEMORY, steps, total_work
 from ..ir.expr import Expr, apply, cast, conjuncts, load, var
 from ..ir.expr import replace as replaced
-from ..ir.folds import Fold
+from ..ir.folds import Fold, limited_by_data
 from ..ir.intervals import first
 from ..ir.program import Stage, Update, axes, identity
 from ..ir.simplify import simplify
 from ..ir.stages import Stages
 from .setting import Setting
-from .sums import adds_many, even_share, quotient_up, widened, within
+from .sums import across_lanes, adds_many, even_share, partial_results, quotient_up, widened, within
 
 _TASKS_TO_SPARE, _MOST_PARTS = 4, 32
 
@@ -22,23 +22,52 @@ def with_scatters_arranged(stages: Stages, setting: Setting) -> Stages:
     for name, stage in stages.items():
         update = stage.update
         if update and update.combine and not stage.pinned and all(s.bounded for s in stage.box):
-            stage = _in_memory_order(stage, update)
-            parts = 1 if setting.machine.gpu else _parts(name, stage, setting)
-            result |= accumulated(name, stage, parts, setting)
+            stage = with_inner_sum(in_memory_order(stage, update), setting)
+            result |= accumulated(name, stage, _parts(name, stage, setting), setting)
         else:
             result[name] = stage
     return result
 
 
-def _in_memory_order(stage: Stage, update: Update) -> Stage:
+def in_memory_order(stage: Stage, update: Update) -> Stage:
     """Its loops nest as the dimensions do of the tensors that they index."""
     position: dict[Expr, int] = {}
     for read in sorted(stage.loads(), key=lambda e: len(e.variables)):
         position |= {v: d for d, i in enumerate(read.args) if not i.data for v in i.variables}
-    order = sorted(update.counters, key=lambda counter: position.get(counter, -1))
+    # A range that comes from data lies inside the loops that its ends depend on.
+    outer = frozenset[Expr]().union(*limited_by_data(update.where).values())
+    order = sorted(update.counters, key=lambda c: (c in outer, position.get(c, -1)))
     moved = replace(update, loops=tuple(stage.ranges[counter] for counter in order))
     names = dict(zip(order, update.counters, strict=True))
     return replace(stage, update=moved).map(lambda value: replaced(value, names))
+
+
+def with_inner_sum(stage: Stage, setting: Setting) -> Stage:
+    """If all the steps of its innermost loop land on one point, they are combined first."""
+    update, lanes = stage.update, setting.machine.lanes
+    assert update and update.combine
+    (inner, *others), span = update.counters, update.loops[0]
+    moves = any(inner in e.variables for e in (*update.place, update.where))
+    if moves or not others or not setting.derived or not 1 < lanes <= setting.estimates.least(span):
+        return stage
+    counter = var("inner terms")
+    terms = tuple(replaced(value, {inner: counter}) for value in update.values)
+    fold = Fold(
+        {counter: span},
+        tuple(identity(update.combine, t.type) for t in terms),
+        terms,
+        combine=update.combine,
+    )
+    values = fold.results()
+    if not setting.machine.gpu:
+        fold, lane = across_lanes(fold, counter, lanes, setting.estimates)
+        values = Fold.over(
+            {lane: fold.loops[lane]}, partial_results(fold, [lane]), update.combine, lanes=True
+        )
+    stage = replace(stage, update=replace(update, loops=update.loops[1:], values=values))
+    return stage.map(
+        lambda value: replaced(value, dict(zip(others, update.counters, strict=False)))
+    )
 
 
 def _parts(name: str, stage: Stage, setting: Setting) -> int:
@@ -46,8 +75,10 @@ def _parts(name: str, stage: Stage, setting: Setting) -> int:
     update, sizes = stage.update, setting.estimates
     assert update
     plain = setting.derived or all(c.op == "guard" for c in conjuncts(update.where))
-    if not plain or math.inf in (
-        sizes.most(s) for d, s in enumerate(stage.box) if d not in update.pure
+    if (
+        not plain
+        or limited_by_data(update.where)
+        or math.inf in (sizes.most(s) for d, s in enumerate(stage.box) if d not in update.pure)
     ):
         return 1
     tasks = sizes.points(stage.box[d] for d in update.pure) / setting.machine.lanes

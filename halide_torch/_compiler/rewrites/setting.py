@@ -12,7 +12,7 @@ from .choices import Choices
 @dataclass(frozen=True)
 class Machine:
     gpu: bool
-    lanes: int  # In a CPU's vector, or in a warp.
+    lanes: int  # In a CPU's vector, or in a warp. With 1, a CPU's schedule is quick to compile.
     registers: int = 16  # A CPU's, for vectors.
 
 
@@ -24,6 +24,9 @@ class Setting:
     choices: Choices = field(default_factory=Choices)
     most: Mapping[Expr, float] = field(default_factory=dict)  # Of the sizes and ints that it knows.
     wide: bool = False  # See ir/widths.py.
+    deterministic: bool = False  # Its sums must not depend on the order in which threads run.
+    # For the scalars and sizes that loops define, how far from 0 they get in any turn.
+    extremes: Mapping[Expr, Expr] = field(default_factory=dict)
 
     def widths(self) -> Widths:
         return Widths(self.most, self.wide)

@@ -16,7 +16,7 @@ from ..ir.program import Stage, Values, at, axes, needed
 from ..ir.simplify import constant_of, substitute
 from ..ir.stages import Stages
 from .setting import Setting
-from .sums import may_regroup, quotient_up, staged, with_terms_chosen
+from .sums import may_restate, quotient_up, staged, with_terms_chosen
 
 MOST_SUMS = 9  # In one loop.
 _WORTH_SHARING = 0.2  # Of a fold's work.
@@ -42,7 +42,9 @@ def _renamed(fold: Fold, names: dict[Expr, Expr]) -> Fold:
 
     loops = {names.get(counter, counter): span for counter, span in fold.loops.items()}
     where = substitute(fold.where, names)
-    return Fold(loops, each(fold.initial), each(fold.values), where, fold.combine)
+    return replace(
+        fold, loops=loops, initial=each(fold.initial), values=each(fold.values), where=where
+    )
 
 
 class _Member(NamedTuple):
@@ -75,7 +77,7 @@ def _families(stages: Stages, setting: Setting) -> Iterable[list[_Member]]:
         before = max((depth[read.detail[0]] for read in stage.loads()), default=0)
         depth[name] = before + bool(folds or stage.update)
         for e in folds if stage.is_map and all(span.bounded for span in stage.box) else ():
-            if may_regroup(fold := Fold.of(e), setting.derived):
+            if may_restate(fold := Fold.of(e), setting.derived):
                 level = max((depth[r.detail[0]] for r in walk([e]) if r.op == "load"), default=0)
                 variables = tuple(axis for axis in stage.axes if axis in e.variables)
                 names = dict(zip(variables, axes(len(variables)), strict=True))
@@ -83,7 +85,14 @@ def _families(stages: Stages, setting: Setting) -> Iterable[list[_Member]]:
                 fold, box = _renamed(fold, names), tuple(stage.ranges[v] for v in variables)
                 inside = walk([*fold.values, fold.where])
                 operations = {o for o in inside if not o.variables.isdisjoint(fold.loops)}
-                key = level, box, tuple(fold.loops.values()), fold.combine, _guards(fold)
+                key = (
+                    level,
+                    box,
+                    tuple(fold.loops.values()),
+                    fold.combine,
+                    fold.ordered,
+                    _guards(fold),
+                )
                 families[key].append(_Member(name, e, variables, fold, operations))
     return families.values()
 
@@ -123,7 +132,7 @@ def neighbours_to_join(
 ) -> tuple[int, int] | None:
     """An axis along which several points should take their sums in one loop, and how many."""
     fold, sizes = Fold.of(e), setting.estimates
-    if not may_regroup(fold, setting.derived):
+    if not may_restate(fold, setting.derived):
         return None
     points, costs = sizes.points(stage.box), {}
     for o, count in visits([e], points, sizes):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..ir.estimates import Estimates
 from ..ir.expr import TRUE, Expr, apply, cast, conjuncts, const, every, load, select, var
 from ..ir.expr import replace as replaced
-from ..ir.folds import Fold
+from ..ir.folds import Fold, limited_by_data
 from ..ir.intervals import Ranges, Span, first
 from ..ir.program import Stage, Values, axes, identity
 from ..ir.simplify import simplify, substitute
@@ -17,9 +17,15 @@ GROUP = 128
 
 
 def may_regroup(fold: Fold, confined: bool) -> bool:
+    return may_restate(fold, confined) and not fold.ordered
+
+
+def may_restate(fold: Fold, confined: bool) -> bool:
     """Halide may need a generator's condition as it is, to see that the reads are in bounds."""
     ours = all(condition.op == "guard" for condition in conjuncts(fold.where))
-    return bool(fold.combine) and not fold.lanes and (confined or ours)
+    # It also needs a range from data as it is, to take only those steps.
+    is_even = not limited_by_data(fold.where)
+    return bool(fold.combine) and not fold.lanes and is_even and (confined or ours)
 
 
 def quotient_up(dividend: Expr, divisor: Expr | int) -> Expr:
@@ -134,7 +140,7 @@ def in_groups(e: Expr, estimates: Estimates, confined: bool) -> Expr:
         group.append(counter)
     else:
         return e
-    if not may_regroup(fold, confined):
+    if not may_restate(fold, confined):
         group = []
     elif room >= 8:
         groups = quotient_up(apply("max", span.extent, 1), int(room))

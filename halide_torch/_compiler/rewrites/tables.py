@@ -4,13 +4,13 @@ import collections
 from collections.abc import Callable
 
 from ..ir.costs import evaluations, total_work, work
-from ..ir.expr import INDEX, TRUE, Expr, apply, replace, walk
-from ..ir.folds import Fold, all_ranges, outermost_folds
+from ..ir.expr import INDEX, TRUE, Expr, apply, is_float, replace, walk
+from ..ir.folds import Fold, all_ranges, limited_by_data, outermost_folds
 from ..ir.intervals import Analysis
 from ..ir.program import Stage
-from ..ir.regions import is_tame
 from ..ir.simplify import constant_of
 from ..ir.stages import Stages
+from ..ir.tameness import is_tame
 from .setting import Setting
 from .sums import staged
 
@@ -41,7 +41,11 @@ def with_tables(stages: Stages, buffer_cost: Callable[[str], float], setting: Se
                     for value, read in zip(values, reads, strict=True):
                         bounded = value.type == INDEX and is_tame(value)
                         span = analysis.span(value) if bounded else None
-                        changes[value] = apply("promise", read, *span) if span else read
+                        if span and any(is_float(e.type) for e in walk(span)):
+                            span = Analysis({}, 1).span(value)  # Halide cannot follow those.
+                        changes[value] = (
+                            apply("promise", read, *span) if span and span.bounded else read
+                        )
             stage = stage.map(lambda value: replace(value, changes))  # noqa: B023
         result[name] = stage
     return result
@@ -53,7 +57,8 @@ def always_reads(stage: Stage, confined: bool) -> bool:
     conditions += [stage.update.where] if stage.update else []
     ours = all(condition is TRUE or condition.op == "guard" for condition in conditions)
     bounded = all(span.bounded for span in all_ranges(stage).values())
-    return bounded and not stage.extern and (confined or ours)
+    is_even = not any(map(limited_by_data, conditions))
+    return bounded and is_even and not stage.extern and (confined or ours)
 
 
 def _in_memory_order(values: list[Expr], variables: list[Expr]) -> list[Expr]:

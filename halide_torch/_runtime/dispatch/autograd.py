@@ -36,6 +36,7 @@ class Call:
     compute: Any  # Takes the tensors, and returns a tensor or a tuple of them.
     # Under a transform, the caller's grad mode and forward grad mode.
     modes: tuple[bool, bool] | None = None
+    kept: list[Tensor] | None = None  # What `compute` leaves for backward, beside the inputs.
 
 
 def needs_recording(tensors: Sequence[Tensor]) -> bool:
@@ -70,6 +71,10 @@ def push_forward(ctx: Any, tangents: Sequence[Any]) -> Any:
 class _Node(internals.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Tensor) -> Any:
+        if call.kept is not None:
+            results = call.compute(tensors)
+            save(ctx, call.rules, (*tensors, *call.kept), ctx.needs_input_grad[1:])
+            return results
         save(ctx, call.rules, tensors, ctx.needs_input_grad[1:])
         if call.modes is None:
             return call.compute(tensors)

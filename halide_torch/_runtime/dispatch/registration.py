@@ -17,6 +17,7 @@ from .batching import over_both_batches, with_leading_batch
 from .definition import listed, packed
 from .derivatives import BatchedRules, KernelRules, PartialRules, Passes
 from .ops import Ops
+from .saving import SavingRules, is_unobserved
 
 
 def as_tensor(number: Any) -> Tensor:
@@ -119,10 +120,16 @@ class Registration:
     def _record_planned(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> Any:
         if self.spec.gradient == "none":
             return None
-        call = autograd.Call(
+        call = self._saving(tensors, scalars) or autograd.Call(
             self.rules(scalars), lambda _: packed(self.executor.run(tensors, scalars))
         )
         return self.node.apply(call, *tensors)
+
+    def _saving(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> autograd.Call | None:
+        if self.spec.pointwise:
+            return None
+        saver = self.executor.saver(tensors, scalars, mask_of(t.requires_grad for t in tensors))
+        return SavingRules(saver, scalars, self.rules(scalars)).call() if saver else None
 
     def over_batch(
         self,
@@ -158,4 +165,6 @@ class Registration:
             return packed(
                 sharding.on_shards(spec, lambda shards: self.run(shards, scalars, ()), tensors)
             )
+        if not path and is_unobserved(tensors) and (call := self._saving(tensors, scalars)):
+            return self.node.apply(call, *tensors)
         return autograd.record(self.node, self.rules(scalars, path), compute, tensors)

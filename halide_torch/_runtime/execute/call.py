@@ -21,6 +21,7 @@ from ..._spec.operators import (
     last_derivative,
     mask_of,
     order_of,
+    unless_usual,
     with_gradients,
 )
 from ..._spec.sizes import SHORT, Measures
@@ -72,10 +73,11 @@ class Call:
         for argument, tensor in zip(given.tensors, tensors, strict=True):
             check_storage(given.name, argument.name, tensor)
         check_scalars(given, scalars)
+        self._asked, self._may_branch = path, True
         self.path = path or given.own_batch  # That of its kernels.
         self.batch = self.results.batch if self.path != path else None
         self.spec = spec = executor.derivative(self.path)
-        self.dtype: torch.dtype = getattr(torch, spec.kernel_dtype(dtype_name(self.results.dtype)))
+        self.dtype = self.results.dtype
         self.sizes = dict(self.results.sizes)
         if self.batch is not None:
             self.sizes[batch_symbol(self.path)] = torch.Size(self.batch).numel()
@@ -89,6 +91,11 @@ class Call:
         named = zip(spec.scalars, scalars, strict=True)
         self.measures = Measures(self.sizes, {a.name: int(v) for a, v in named if not a.floating})
         self.fixed = set(spec.shape_ints)  # The scalars whose values its plan depends on.
+        computed = spec.kernel_dtype(dtype_name(self.dtype))
+        if computed != dtype_name(self.dtype) and not executor.source.takes_halves(
+            self.wanted(self.path), self.measures
+        ):
+            self.dtype = getattr(torch, computed)
 
     def wanted(self, path: DerivativePath) -> KernelId:
         target = "cuda" if self.results.device.type == "cuda" else cpu_variant()
@@ -143,8 +150,7 @@ class Call:
             _arrangement(_viewed(self._given, self.batch, i, tensor))
             for i, tensor in enumerate(given)
         )
-        usual = all(a.order == tuple(sorted(a.order)) for a in layout)
-        return () if usual and not any(a.packed for a in layout[: len(self.tensors)]) else layout
+        return unless_usual(layout, len(self.tensors))
 
     def launch(self, steps: Sequence[Step], outputs: Sequence[Tensor]) -> Launch:
         device, view = self.results.device, functools.partial(_viewed, self._given, self.batch)
@@ -155,6 +161,8 @@ class Call:
         if self.batch is not None and len(self.batch) != 1:  # So that they can be flattened.
             outputs = _contiguous(outputs)
         steps, outputs, kept = self._steps(outputs)
+        if any(step.kernel.traits.atomic for step in steps) and self._may_branch:
+            return self._in_either_mode(finals)
         if not self.spec.pointwise and not steps[0].kernel.layout:
             outputs = _contiguous(outputs)
         try:
@@ -197,6 +205,30 @@ class Call:
         results = finish(written)
         direct = launch.takes_them_as_they_are and list(map(id, results)) == list(map(id, written))
         return launch.native if direct else converting, results
+
+    def _in_either_mode(self, finals: Sequence[Tensor]) -> Planned:
+        """Torch's deterministic mode takes another kernel, and can change between calls."""
+        executor, path, wide = self._executor, self._asked, self.measures.wide
+        plans: dict[bool, _C.Plan | Function] = {}
+
+        def either(tensors: Sequence[Tensor], scalars: Sequence[float]) -> list[Tensor]:
+            if plan := plans.get(mode := torch.are_deterministic_algorithms_enabled()):
+                return (
+                    plan.launch(tensors, scalars, ())
+                    if isinstance(plan, _C.Plan)
+                    else plan(tensors, scalars)
+                )
+            call = Call(executor, tensors, scalars, path)
+            call._may_branch, usual = False, call.measures._replace(wide=wide)
+            try:
+                call.measures = usual._replace(deterministic=mode)
+                plans[mode], results = call.planned(finals)
+            except NotImplementedError:  # A package that cannot compile. Its kernel says so.
+                call.measures = usual
+                plans[mode], results = call.planned(finals)
+            return results
+
+        return either, either(self.tensors, self.scalars)
 
     def _one_by_one(self) -> Planned:
         """Each gradient's kernel has tables of its own."""

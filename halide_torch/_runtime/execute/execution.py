@@ -31,6 +31,7 @@ class Executor:
         self.spec, self.source = spec, source
         self.derivative = functools.cache(spec.derivative)
         self._plans: dict[DerivativePath, _C.Plans] = {}
+        self._savers: dict[object, Executor | None] = {}  # By geometry, and by source.
         self.plans_with_out = _no_plans(spec, with_out=True)  # `out` is their last tensor.
 
     def plans(self, path: DerivativePath) -> _C.Plans:
@@ -41,6 +42,29 @@ class Executor:
     def forget_plans(self) -> None:
         for plans in (*self._plans.values(), self.plans_with_out):
             plans.clear()
+        self._savers.clear()
+
+    def saver(
+        self, tensors: Sequence[Tensor], scalars: Sequence[float], mask: int
+    ) -> "Executor | None":
+        """One whose last outputs are what backward should be given, for those gradients."""
+        if self.spec.pointwise:
+            return None
+        ints = tuple(
+            s
+            for s, a in zip(scalars, self.spec.scalars, strict=True)
+            if a.name in self.spec.shape_ints
+        )
+        key = mask, ints, *((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
+        if key not in self._savers:
+            if len(self._savers) > _MOST_PLANS:
+                self._savers.clear()
+            call = Call(self, tensors, scalars, ())
+            source = self.source.saving(call.wanted(call.path), call.measures, mask)
+            if source and source not in self._savers:
+                self._savers[source] = Executor(self.spec.saving(source.saved), source)
+            self._savers[key] = self._savers.get(source)
+        return self._savers[key]
 
     def fake(
         self, tensors: Sequence[Tensor], scalars: Sequence[Any], path: DerivativePath = ()
@@ -63,7 +87,7 @@ class Executor:
     def run_into(self, out: Tensor, tensors: Sequence[Tensor], scalars: Sequence[float]) -> bool:
         """For a pointwise operator. False, with nothing done, if its kernel cannot write there."""
         call = Call(self, tensors, scalars, ())
-        if not (self.spec.strided and out.numel()) or (kernel := call.kernel((), ())).tables:
+        if not (self.spec.strided and out.numel()) or (kernel := call.kernel((), ())).is_flat:
             return False
         launch = call.launch([Step(kernel, [0])], [out])
         try:

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from ... import _C
-from ..._spec.operators import KernelId, KernelTraits, Layout, Manifest, Table
+from ..._spec.operators import KernelId, KernelTraits, Layout, Manifest, Saved, Table
 from ..._spec.sizes import Measures
 
 
@@ -20,16 +20,28 @@ class Kernel(NamedTuple):
     layout: Layout = ()
     fixed: tuple[str, ...] = ()  # Scalars for whose present values it was chosen.
 
+    @property
+    def is_flat(self) -> bool:
+        """The launcher for strided kernels has no room for a table."""
+        return self.traits.flat or bool(self.tables)
+
 
 class KernelSource(Protocol):
     # Otherwise a second derivative takes one upstream gradient at a time.
     fuses_gradients: bool
+    saved: tuple[Saved, ...]
 
     def find(self, wanted: KernelId, call: Measures, layout: Layout) -> Kernel:
         """A kernel that is right for this call. It says whether it takes that layout."""
 
     def masks(self, wanted: KernelId, call: Measures) -> list[int]:
         """The gradients of each kernel to run. Together they may be more than were wanted."""
+
+    def saving(self, wanted: KernelId, call: Measures, mask: int) -> "KernelSource | None":
+        """Kernels whose forward pass saves something for those gradients, if that is worth it."""
+
+    def takes_halves(self, wanted: KernelId, call: Measures) -> bool:
+        """Whether its kernels read and write that half type themselves."""
 
     def batches(self, wanted: KernelId) -> bool:
         """Whether a kernel can take the batches in its path; or else they are a loop."""

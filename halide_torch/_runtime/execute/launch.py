@@ -1,6 +1,7 @@
 """Settles how a kernel takes a call's tensors, converting or copying only those that it must."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -47,7 +48,7 @@ class Launch:
         self._name, self._kernels, self._device = spec.name, [s.kernel for s in steps], device
         self._dtypes, self._view = [dtype_of(a, dtype) for a in spec.tensors], view
         self._shape, kernel = outputs[0].shape, self._kernels[0]
-        self._strided = spec.strided and not kernel.tables
+        self._strided = spec.strided and not kernel.is_flat
         self._flat = None
         if spec.pointwise and not self._strided:  # Its kernel sees one dense dimension.
             self._flat = sorted(range(outputs[0].dim()), key=lambda d: -outputs[0].stride()[d])
@@ -112,6 +113,8 @@ class Launch:
         if any(each.aligned for each in traits):
             fits = tensor.is_contiguous() and tensor.data_ptr() % _VECTOR_BYTES == 0
             return tensor if fits else _dense_copy(tensor)
+        if any(each.vectors >> position & 1 for each in traits) and not _has_aligned_rows(tensor):
+            return _with_dense_rows(tensor)
         layout = self._kernels[0].layout
         if layout and layout[position].packed and not is_packed(tensor):
             return _dense_copy(tensor)
@@ -121,9 +124,7 @@ class Launch:
             and span(tensor) <= _MOST_ELEMENTS
         ):
             return tensor
-        # Outer dimensions that are broadcast stay so: the gradient of a sum needs just one row.
-        outer = [slice(None) if stride else slice(1) for stride in tensor.stride()[:-1]]
-        return _dense_copy(tensor[tuple(outer)]).expand(tensor.shape)
+        return _with_dense_rows(tensor)
 
     def _arranged(self, position: int, tensor: Tensor) -> Tensor:
         if self._flat is not None:
@@ -149,6 +150,25 @@ class Launch:
 
 def is_packed(tensor: Tensor) -> bool:
     return tensor.dim() > 1 and tensor.stride()[-2:] == (tensor.shape[-1], 1)
+
+
+def _long_dimensions(tensor: Tensor) -> list[int]:
+    return [dim for dim, size in enumerate(tensor.shape) if size > 1]
+
+
+def _has_aligned_rows(tensor: Tensor) -> bool:
+    """As far as a row's own length allows, which is as wide as a kernel's vectors can be."""
+    *outer, last = _long_dimensions(tensor)
+    width = math.gcd(tensor.shape[last], _VECTOR_BYTES // tensor.element_size())
+    steps = (tensor.data_ptr() % _VECTOR_BYTES, *(tensor.stride(dim) % width for dim in outer))
+    return tensor.stride(last) == 1 and not any(steps)
+
+
+def _with_dense_rows(tensor: Tensor) -> Tensor:
+    """Outer dimensions that are broadcast stay so: the gradient of a sum needs just one row."""
+    last = max(_long_dimensions(tensor), default=0)
+    outer = [slice(None) if stride else slice(1) for stride in tensor.stride()[:last]]
+    return _dense_copy(tensor[tuple(outer)]).expand(tensor.shape)
 
 
 def _dense_copy(tensor: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from ..._spec.operators import (
     KernelId,
     Layout,
     OperatorSpec,
+    Saved,
     bits_of,
     last_derivative,
     mask_of,
@@ -41,6 +42,8 @@ def _can_compile() -> bool:
 
 class PackagedKernels:
     """Those of one operator. `folder` is its wheel's, which may hold further libraries."""
+
+    saved: tuple[Saved, ...] = ()
 
     def __init__(
         self, spec: OperatorSpec, library: LoadedLibrary, folder: Path | None = None
@@ -71,7 +74,7 @@ class PackagedKernels:
 
     def _prebuilt(self, wanted: KernelId, call: Measures) -> Kernel | None:
         libraries = [library for specialty, library in self._special if specialty.covers(call)]
-        libraries += [] if call.wide else [self._library]
+        libraries += [] if call.wide or call.deterministic else [self._library]
         targets = [wanted.target]
         if wanted.target in CPU_VARIANTS:  # Rare passes are not built for every one.
             targets += reversed(CPU_VARIANTS[: CPU_VARIANTS.index(wanted.target)])
@@ -91,6 +94,22 @@ class PackagedKernels:
         mask, tensors = wanted.path[last], self._spec.derivative(wanted.path[:last]).tensors
         choices = ([mask], bits_of(mask), [mask_of(tensor.floating for tensor in tensors)])
         return next((masks for masks in choices if all(map(held, masks))), [mask])
+
+    def saving(self, wanted: KernelId, call: Measures, mask: int) -> KernelSource | None:
+        if self._prebuilt(wanted, call) or not (self._programs and _can_compile()):
+            return None
+        return self._compiled.saving(wanted, call, mask)
+
+    def takes_halves(self, wanted: KernelId, call: Measures) -> bool:
+        def is_built(dtype: str) -> bool:
+            kernel = wanted._replace(dtype=dtype)
+            masks = self.masks(kernel, call) if order_of(wanted.path) else []
+            paths = [with_gradients(wanted.path, mask) for mask in masks] or [wanted.path]
+            return all(self._prebuilt(kernel._replace(path=path), call) for path in paths)
+
+        if is_built(wanted.dtype) or is_built("float32"):
+            return is_built(wanted.dtype)
+        return bool(self._programs) and _can_compile() and self._compiled.takes_halves(wanted, call)
 
     def batches(self, wanted: KernelId) -> bool:
         if self._spec.key in self._library.manifest.self_scheduled:

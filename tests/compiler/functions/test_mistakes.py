@@ -63,12 +63,6 @@ MISTAKES = [
     (lambda a, ids, i, N: OUTSIDE[i], "tensor from outside"),
     (lambda a, ids, i, N: lang.topk(a, N)[0][0], "k must be a Python int"),
     (lambda a, ids, i, N: lang.scan(lambda h, t: h, 0.0, N)[0], "must return a pair"),
-    (
-        lambda a, ids, i, N: lang.scan(
-            lambda h, t: (lang.array(N, lambda j: lang.amax(h)), None), a, N
-        ),
-        "may not come from a reduction",
-    ),
 ]
 
 

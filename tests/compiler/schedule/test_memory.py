@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import halide_torch as ht
 
 from ...zoo import over, x, y
-from ..formulas import gradients, hl, operator, program_of
+from ..formulas import gradients, hl, operator
 
 pytestmark = pytest.mark.compiler
 
@@ -24,22 +24,21 @@ def density(g):
 @pytest.mark.parametrize("gpu", [False, True], ids=["cpu", "cuda"])
 @pytest.mark.parametrize("size_class", [(), (("N", 4**7, 4**8), ("K", 2, 4))], ids=["any", "large"])
 def test_no_table_of_all_pairs_is_stored(size_class, gpu):
-    from halide_torch._compiler.ir.estimates import Estimates
-    from halide_torch._compiler.rewrites.setting import Machine, Setting
-    from halide_torch._compiler.schedule.automatic import cpu_schedule, gpu_schedule
+    from halide_torch._compiler.build.explanation import explain_kernels
+    from halide_torch._compiler.build.kernels import KernelRequest
+    from halide_torch._spec.operators import KernelId
 
-    program = program_of(density, (1,))
-    setting = Setting(Estimates.of_class(program, size_class), Machine(gpu, 8), derived=True)
-    schedule = (gpu_schedule if gpu else cpu_schedule)(program, setting)
-    actual = Estimates({"N": 40_000, "K": 3})
-    whole = [s for n, s in schedule.program.stages.items() if schedule.placements[n].owner is None]
-    assert sum(actual.points(stage.box) for stage in whole) < 40_000**2 / 8
+    kernel = KernelId("density", (1,), "float32", "cuda" if gpu else "avx2")
+    request = KernelRequest(density._declaration, kernel, size_class)
+    text = explain_kernels([request], {"N": 40_000, "K": 3}, 2, source=False)
+    ((amount, unit),) = re.findall(r"at most ([\d.]+) (\w+)", text)
+    assert float(amount) * 1024 ** ["bytes", "KiB", "MiB", "GiB"].index(unit) < 40_000**2 / 2
 
 
 def test_partial_sums_do_not_grow_as_all_pairs_do():
-    from generators.ops.chamfer_distance import Chamfer
+    from generators.ops.chamfer_distance import chamfer_distance
 
-    text = ht.explain(Chamfer, *torch.empty(2, 4, 20480, 3))
+    text = ht.explain(chamfer_distance, *torch.empty(2, 4, 20480, 3))
     whole = re.findall(r"stored whole, ([\d.]+) MiB", text)
     assert "stored whole" in text and sum(map(float, whole)) < 16
 

@@ -121,7 +121,12 @@ def test_the_automatic_schedule_is_vectorized_and_parallel(case, path, tmp_path)
     cpu, cuda = lowered("baseline"), lowered("cuda")
     # The launcher gives a pointwise kernel's elements to the threads.
     assert ("parallel (" in cpu) != case.op._declaration.spec.strided and "ramp(" in cpu
-    assert "gpu_block" in cuda and "gpu_thread" in cuda
+    marks = (
+        ["gpu_block", "gpu_thread"]
+        if case.op._declaration.spec.strided
+        else ["blockIdx", "threadIdx"]
+    )
+    assert all(mark in cuda for mark in marks)
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (2, 33, 70, 37)])
@@ -173,7 +178,7 @@ def test_a_sum_in_parts_has_many_threads(shape):
     a = torch.ones(shape, device="cuda")
     with control.record() as recording:
         assert op(a).item() == a.numel()
-    assert max(launch.grid[0] * launch.block[0] for launch in recording.launches) == 4096
+    assert max(launch.grid[0] * launch.block[0] for launch in recording.launches) == 1024
 
 
 def test_a_scatter_of_negated_terms(device):
@@ -195,6 +200,18 @@ def test_a_scatter_into_narrow_integers(device):
 
     op = unary(counts, "a[N] -> out[2]", backward=False)
     assert op(torch.arange(6.0).to(device)).tolist() == [6, 9]
+
+
+@pytest.mark.parametrize("length", [8, 40_000])
+def test_steps_that_add_the_same_term_at_the_same_place_all_count(length, device):
+    def counts(a, out):
+        r = hl.RDom([(0, 4), (0, a.dim(0).extent())])
+        out[x] = hl.cast(a.type(), 0)
+        out[hl.clamp(hl.i32(a[r.y // 4]), 0, a.dim(0).extent() - 1)] += 1
+
+    op = unary(counts, "a[N] -> out[N]", backward=False)
+    expected = torch.zeros(length).index_fill(0, torch.arange(length // 4), 16)
+    assert torch.equal(op(torch.arange(float(length)).to(device)).cpu(), expected)
 
 
 @pytest.mark.parametrize(
@@ -234,14 +251,13 @@ def pair_counts(a, out):
 
 
 @pytest.mark.cuda
-def test_a_scatters_threads_share_out_its_steps(monkeypatch):
-    monkeypatch.setattr("halide_torch._compiler.gpu.directives._MOST_THREADS", 50)
+def test_a_scatters_threads_share_out_its_steps():
     op = unary(pair_counts, "a[N] -> out[2]", backward=False)
     for size in (1, 7, 23, 71):
         a = torch.arange(float(size))
         assert op(a.cuda()).tolist() == [a[::2].sum(), a[1::2].sum()]
-    with deterministic(), pytest.raises(RuntimeError, match="atomics"):
-        op(a.cuda())
+    with deterministic():
+        assert op(a.cuda()).tolist() == [a[::2].sum(), a[1::2].sum()]
 
 
 @pytest.mark.hardware

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from ....lang._evaluator import Reduction
-from ...ir.expr import Expr, apply, cast, const, is_float, node, select
+from ...ir.expr import INDEX, Expr, apply, cast, const, is_float, node, select
 from ...ir.intervals import first
 from ...ir.program import axes, identity, own
 from ...ir.simplify import simplify, substitute
@@ -61,6 +61,10 @@ def best(
             _count(scope, loops) >= count, f"{caller} needs at least {count} terms.", around=loops
         )
     key = as_kind(term, "uint8" if term.kind == "bool" else term.kind).detach()
+    nan_wins = largest or caller == "lang.argmin"
+    is_held = term.expr.op == "load" and term.expr.detail[0] not in scope.builder.stages
+    if is_held and nan_wins and count == len(loops) == 1 and _is_even(scope, loops):
+        return _first_best(scope, loops[0], term, key, largest)
     key_type, width = key.kind, 1 + len(loops)
     candidate = (cast(key_type, key.expr), *loops)
     before = [simplify(scope.hulls[v].low - 1) for v in loops]  # Marks a slot that is still empty.
@@ -68,7 +72,6 @@ def best(
         tuple(own((), e.type, rank * width + i) for i, e in enumerate(candidate))
         for rank in range(count)
     ]
-    nan_wins = largest or caller == "lang.argmin"
     beats = [
         _beats(candidate[0], slot[0], largest, nan_wins) | slot[1].equals(before[0])
         for slot in slots
@@ -99,6 +102,19 @@ def best(
         terms.append(value)
         places.append(Value(place, "int64"))
     return terms, places
+
+
+def _first_best(
+    scope: Scope, loop: Expr, term: Value, key: Value, largest: bool
+) -> tuple[list[Value], list[Value]]:
+    """In two passes, which can run in any order, since the terms need no computing."""
+    top, span = _folded(scope, "amax" if largest else "amin", [loop], key).expr, scope.hulls[loop]
+    wins = key.expr.equals(top) | ~key.expr.equals(key.expr)
+    step = apply("min", own((), INDEX), select(wins, loop, span.high))
+    winner = span.nearest(scope.updated("lang.argmax", (), (span.high,), [loop], (), (step,))[0])
+    return [Value(substitute(term.expr, {loop: winner}), term.kind)], [
+        Value(winner - span.low, "int64")
+    ]
 
 
 def _beats(new: Expr, kept: Expr, largest: bool, nan_wins: bool) -> Expr:

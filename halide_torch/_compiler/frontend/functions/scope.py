@@ -6,16 +6,13 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from ....lang._evaluator import Loop
-from ...ir.expr import INDEX, Expr, every, node, var, walk
+from ...ir.expr import INDEX, Expr, cast, every, node, transform, var
 from ...ir.expr import replace as replaced
 from ...ir.intervals import Analysis, Span
-from ...ir.program import Builder, Requirement, Stage, Update, Values, at, axes, counters
+from ...ir.program import Builder, Requirement, Stage, State, Update, Values, at, axes, counters
 from ...ir.simplify import simplify, substitute
 
 _PACKAGE = Path(__file__).parents[3]
-# While a scan's recurrence is being found: a read of its state, and what a stage would make of such
-# reads. The detail of each starts with the marks of those scans.
-CARRIED, ENTANGLED = "carried", "entangled"
 
 
 def users_line() -> str:
@@ -25,19 +22,35 @@ def users_line() -> str:
     return f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"
 
 
-def carries(roots: Iterable[Expr]) -> list[Expr]:
-    return [e for e in walk(roots) if e.op in (CARRIED, ENTANGLED)]
-
-
 def variable_of(loop: Loop) -> Expr:
     variable: Expr = loop.index.expr
     return variable
+
+
+def _as_index(end: Expr) -> Expr:
+    """A clamp of int64 data leaves casts in its range, which hide that a size is not negative."""
+
+    def change(e: Expr) -> Expr:
+        inner = e.args[0] if e.op == "cast" and e.type == INDEX else e
+        if inner.op not in ("min", "max"):
+            return e
+        plain = (
+            a.type == INDEX or a.op == "const" or (a.op == "cast" and a.args[0].type == INDEX)
+            for a in inner.args
+        )
+        if e.type != INDEX or not all(plain):
+            return e
+        ends = (simplify(cast(INDEX, arg)) for arg in inner.args)
+        return Analysis({}).least(*ends) if inner.op == "min" else Analysis({}).greatest(*ends)
+
+    return simplify(transform(end, change))
 
 
 class Scope:
     def __init__(self) -> None:
         self.loops: list[Loop] = []
         self.builder = Builder()
+        self.states: dict[str, State] = {}
         self.requirements: dict[Expr, Requirement] = {}
         self.steps: dict[Expr, Span] = {}  # Each variable's, in terms of outer ones and of data.
         self.hulls: dict[Expr, Span] = {}  # Around those, in terms of sizes and scalars.
@@ -48,7 +61,7 @@ class Scope:
         analysis = Analysis(self.hulls)
         hull = Span(
             *(
-                analysis.span(end)[side] if end.variables or end.data else end
+                _as_index(analysis.span(end)[side]) if end.variables or end.data else end
                 for side, end in enumerate(steps)
             )
         )
@@ -120,9 +133,6 @@ class Scope:
         where, inner = self.runs(loops), axes(len(box))
         roots = (*initial, *place, *values, where)
         free = self.free_in(roots, (*loops, *inner))
-        if scans := sorted({scan for e in carries(roots) for scan in e.detail[0]}):
-            details = (((*scans,), next(self._numbers)) for _ in initial)
-            return tuple(node(ENTANGLED, v.type, (*inner, *free), next(details)) for v in initial)
         outer = axes(len(box) + len(free))[len(box) :]
         names = dict(zip((*free, *loops), (*outer, *counters(len(loops))), strict=True))
         update = Update(tuple(self.hulls[v] for v in loops), (*place, *outer), values, where)

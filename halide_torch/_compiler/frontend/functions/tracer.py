@@ -14,8 +14,8 @@ from ...ir.program import Input, Program, Stage, at, axes
 from ...ir.simplify import substitute
 from ..hashing import uniform
 from . import indices, reductions
-from .scans import Scan
-from .scope import Scope, carries, variable_of
+from .scans import scanned
+from .scope import Scope, variable_of
 from .values import Value, as_kind, as_value, computed, strong
 
 
@@ -52,7 +52,9 @@ def trace(function: Callable[..., Any], spec: OperatorSpec, dtype: str) -> Progr
         outputs = results_of(function, spec, sizes, list(scalars.values()), read, finish)
     inputs = {t.name: Input(type_of(t), box_of(t)) for t in spec.tensors}
     inputs |= {DRAWN_KEYS: Input("int64", ())} if tracer.draws else {}
-    program = Program(inputs, {}, (), tuple(tracer.scope.requirements.values()))
+    program = Program(
+        inputs, {}, (), tuple(tracer.scope.requirements.values()), states=tracer.scope.states
+    )
     return tracer.scope.builder.finish(program, outputs)
 
 
@@ -68,8 +70,7 @@ class Tracer:
         self.dtype, self.scope = dtype, Scope()
         self.loops = self.scope.loops
         self.draws = 0  # Calls of lang.rand so far.
-        self.readers: list[Reader] = []  # Of the arrays made so far.
-        self.known: dict[int, Reader] = {}  # For some still to be made; see scans.py.
+        self.scans, self.depth = 0, 0  # Those begun so far, and those still open.
 
     def loop(self, start: Any, stop: Any) -> Loop:
         ends = (cast(INDEX, indices.as_integer("lang.range", end)) for end in (start, stop))
@@ -113,7 +114,7 @@ class Tracer:
     def stored(self, loops: Sequence[Loop], value: Value) -> Reader:
         element, variables = value.expr, list(map(variable_of, loops))
         # An integer stays an expression, so that an index made of it keeps its bounds.
-        if is_float(element.type) and not carries([element]):
+        if is_float(element.type):
             free = self.scope.free_in([element])
             element = self.scope.builder.map(
                 element, {v: self.scope.hulls[v] for v in free}, "lang.array"
@@ -123,8 +124,7 @@ class Tracer:
             point = dict(zip(variables, (i.expr for i in index), strict=True))
             return Value(substitute(element, point), value.kind)
 
-        self.readers.append(self.known.pop(len(self.readers), read))
-        return self.readers[-1]
+        return read
 
     def reduced(self, kind: Reduction, loops: Sequence[Loop], term: Value) -> Value:
         return reductions.reduced(self.scope, kind, _variables(loops), term)
@@ -146,7 +146,7 @@ class Tracer:
     def scan(
         self, step: Step, initial: list[Array], length: Any, reverse: bool
     ) -> tuple[list[Array], list[Array]]:
-        return Scan(self, step, initial, as_value(length), reverse).results()
+        return scanned(self, step, initial, as_value(length), reverse)
 
     def rand(self) -> Value:
         self.draws += 1

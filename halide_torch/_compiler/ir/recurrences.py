@@ -1,18 +1,16 @@
-"""Updates whose steps read what earlier ones wrote, at fixed offsets: scans, and folds."""
+"""Updates whose steps read what earlier ones wrote, at fixed offsets."""
 
 import functools
 import operator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ..ir.expr import INDEX, TRUE, Expr, apply, const, every, select, walk
-from ..ir.expr import replace as replaced
-from ..ir.intervals import Span, first
-from ..ir.program import Box, Builder, Stage, Update, Values, at, counters, own
-from ..ir.simplify import constant_of, linear, simplify, substitute
+from .expr import Expr, apply, const, every
+from .program import Box, Stage, Values, counters
+from .simplify import constant_of, linear, simplify, substitute
 
 
 @dataclass(frozen=True)
-class Scan:
+class Recurrence:
     """Each loop walks an axis of its own, so no point is written twice."""
 
     stage: Stage
@@ -43,7 +41,7 @@ class Scan:
         return tuple(self.stage.box[d] for d, _ in self.walks), tuple(place)
 
 
-def as_scan(stage: Stage) -> Scan | None:
+def as_recurrence(stage: Stage) -> Recurrence | None:
     update = stage.update
     assert update
     moving = {d: i for d, i in enumerate(update.place) if d not in update.pure}
@@ -66,7 +64,7 @@ def as_scan(stage: Stage) -> Scan | None:
         in_time = [steps[d] * sign for d, sign in reversed(walks)]
         if in_time < [0] * len(walks) and not any(steps[d] for d in fixed):
             behind[read] = steps
-    return Scan(stage, tuple(walks), behind)
+    return Recurrence(stage, tuple(walks), behind)
 
 
 def step_count(loops: Box) -> Expr:
@@ -88,53 +86,3 @@ def flattened(point: Values, box: Box) -> Expr:
     for index, span in reversed(list(zip(point, box, strict=True))):
         number = number * span.extent + (index - span.low)
     return simplify(number)
-
-
-def with_history(builder: Builder, stage: Stage) -> Values:
-    """A fold's values, as the end of a scan along a new axis that holds every state."""
-    update = stage.update
-    assert update
-    (step,), steps = counters(1), step_count(update.loops)
-    before = [own((*stage.axes, step), v.type, i) for i, v in enumerate(stage.values)]
-    moved = {own(stage.axes, e.type, e.detail): e for e in before}
-    moved |= dict(zip(update.counters, unflattened(step, update.loops), strict=True))
-    values = (
-        select(replaced(update.where, moved), replaced(value, moved), old)
-        for value, old in zip(update.values, before, strict=True)
-    )
-    scan = Update((first(steps),), (*stage.axes, step + 1), tuple(values))
-    history = replace(stage, box=(*stage.box, Span(const(0), steps)), update=scan)
-    return tuple(at(value, (*stage.axes, steps)) for value in builder.define(history))
-
-
-def by_winner(builder: Builder, stage: Stage) -> Values | None:
-    """If each step either overwrites a point or leaves it, as in argmin: the last one's values."""
-    update = stage.update
-    assert update
-    olds = [own(update.place, v.type, i) for i, v in enumerate(update.values)]
-    wins, news = set(), []
-    for value, old in zip(update.values, olds, strict=True):
-        if value.op == "select" and old in value.args[1:]:
-            condition, then, otherwise = value.args
-            wins.add(condition if otherwise is old else simplify(~condition))
-            news.append(then if otherwise is old else otherwise)
-        else:
-            wins.add(TRUE)
-            news.append(value)
-    if len(wins) > 1 or any(e.op == "self" for e in walk(news)):
-        return None
-    # The steps are replayed with their counters as further components.
-    (win,), count = wins, len(olds)
-    marks = (*update.counters, const(1))
-    noted = [select(win, m, own(update.place, INDEX, count + i)) for i, m in enumerate(marks)]
-    replay = replace(
-        stage,
-        values=(*stage.values, *[const(0)] * len(marks)),
-        update=replace(update, values=(*update.values, *noted)),
-    )
-    *winner, won = builder.define(replay)[count:]
-    last = {c: s.nearest(w) for c, s, w in zip(update.counters, update.loops, winner, strict=True)}
-    return tuple(
-        builder.map(select(won > 0, replaced(new, last), initial), stage.ranges, stage.label)
-        for new, initial in zip(news, stage.values, strict=True)
-    )

@@ -1,0 +1,1 @@
+"""C++ text: arithmetic for any device, and the host's code around a kernel's parts."""

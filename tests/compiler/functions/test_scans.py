@@ -1,0 +1,144 @@
+"""Steps that reduce their state, and histories that are too large to keep."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import halide_torch as ht
+from benchmarks.recurrences import delta_rule, farthest_points, sparse_product
+from halide_torch import lang
+
+from .comparing import agrees_with_eager, doubles, passes
+
+pytestmark = pytest.mark.compiler
+
+
+@ht.operator("drive[..., T, H], W[H, H] -> h[..., T, H]")
+def rnn(drive, W):
+    T, H = drive.shape
+
+    def step(h, t):
+        mixed = lang.array(H, lambda i: lang.sum(W[i, j] * h[j] for j in lang.range(H)))
+        return (lang.array(H, lambda i: (drive[t, i] + mixed[i]).tanh()),) * 2
+
+    return lang.scan(step, drive[0], T, reverse=True)[1]
+
+
+@ht.operator("u[D, T], A[D, S], B[S, T] -> y[D, T], last[D, S]")
+def state_space(u, A, B):
+    (D, T), S = u.shape, A.shape[1]
+
+    def step(h, t):
+        h = lang.array((D, S), lambda d, s: (u[d, t] * A[d, s]).exp() * h[d, s] + B[s, t] * u[d, t])
+        return h, lang.array(D, lambda d: lang.sum(h[d, s] * B[s, t] for s in lang.range(S)))
+
+    last, y = lang.scan(step, A, T)
+    return lambda d, t: y[t, d], last
+
+
+@ht.operator("a[..., T], b[..., T], keep[..., T]:bool -> h[..., T]")
+def packed_recurrence(a, b, keep):
+    def step(h, t):
+        return (torch.where(keep[t], a[t] * h + b[t], b[t]),) * 2
+
+    return lang.scan(step, 0.0, a.shape[0])[1]
+
+
+def delta_arguments(length, width):
+    q, k, v, gate, rate = doubles(*[(2, length, width)] * 3, *[(2, length)] * 2)
+    return [q, k / width, v, -gate.abs(), rate.sigmoid()]
+
+
+def test_a_step_multiplies_its_state_by_a_matrix(device):
+    agrees_with_eager(rnn, doubles((3, 5, 4), (4, 4)), device)
+
+
+def test_a_large_state_is_kept_once_for_each_chunk(device):
+    arguments = delta_arguments(67, 36)  # The last chunk is short.
+    agrees_with_eager(delta_rule, arguments, device)
+
+
+def test_the_memory_of_a_scan_is_far_less_than_its_states():
+    text = ht.explain(delta_rule, *(t.float() for t in delta_arguments(1024, 128)))
+    peaks = [line.split("at most ")[1].split()[:2] for line in text.splitlines() if "most" in line]
+    units = {"bytes": 1, "KiB": 2**10, "MiB": 2**20}
+    forward, backward = (float(amount) * units[unit.strip(",")] for amount, unit in peaks)
+    every_state = 2 * 1024 * 128 * 128 * 4
+    assert forward < every_state / 100 and backward < every_state / 8
+
+
+def test_an_affine_scan_in_several_chunks(device):
+    u, A, B = doubles((5, 2100), (5, 14), (14, 2100))
+    agrees_with_eager(state_space, [u.abs(), -A.abs(), B], device)
+
+
+def test_a_step_reads_where_its_state_is_largest(device):
+    cloud = torch.rand(2, 300, 3)
+    for count in (0, 1, 7):
+        assert torch.equal(
+            farthest_points(cloud.to(device), count).cpu(), farthest_points.eager(cloud, count)
+        )
+
+
+def test_a_pointwise_operator_may_reduce_its_state(device):
+    @ht.operator("x[...] -> out[...]")
+    def iterated(x):
+        def step(h, t):
+            return lang.array(3, lambda i: h[i] * x / lang.sum(h) + i + t), None
+
+        return lang.scan(step, lang.array(3, lambda i: 1.0 + i), 4)[0][1]
+
+    x = torch.rand(4, 5).T + 1
+    assert_close(iterated(x.to(device)).cpu(), iterated.eager(x))
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_length_from_an_int(steps, device):
+    @ht.operator("u[N], drive[N] -> out[N]")
+    def mixed(u, drive, steps: int):
+        def step(u, t):
+            return lang.array(u.shape, lambda i: (lang.pad(u)[i - 1] + drive[i]).tanh()), None
+
+        return lang.scan(step, u, steps)[0]
+
+    u, drive = (t.to(device).requires_grad_() for t in doubles(5, 5))
+    found, expected = (
+        torch.autograd.grad(f(u, drive, steps).sum(), (u, drive), materialize_grads=True)
+        for f in (mixed, mixed.eager)
+    )
+    assert_close(found, expected)
+
+
+def test_only_a_ranges_own_steps_are_taken(device):
+    """The widest range for every row would be 2**35 steps."""
+    rows, count = 1 << 13, 1 << 21
+    begin = torch.arange(rows) * 256
+    column, entry, dense = torch.randint(50, (count,)), torch.randn(count), torch.randn(50, 2)
+    taken = begin[:, None] + torch.arange(3)
+
+    def expected(begin, end, column, entry, dense):
+        return (entry[taken, None] * dense[column[taken]]).sum(1)
+
+    arguments = [begin, begin + 3, column, entry, dense]
+    found = passes(sparse_product, arguments, device, trained=[4])
+    assert_close(found, passes(expected, arguments, "cpu", trained=[4]), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("length", [2048, 9001])
+def test_composed_steps_keep_nan_infinity_and_zeros_where_they_belong(length):
+    a, b = torch.rand(8, length), torch.randn(8, length)
+    keep = torch.ones(8, length, dtype=torch.bool)
+    b[0, 5] = math.nan  # It stays.
+    b[1, 5], keep[1, 700] = math.nan, False  # It ends at the reset.
+    b[2, 5] = math.inf  # It stays infinite, though the product of the steps underflows.
+    a[3], b[3] = 3, 0  # The product overflows, and the state stays 0.
+    b[3, -20] = 1
+    a[4, 900], b[4, 5] = 0, math.nan  # A factor of 0 is no reset.
+    expected = b.clone()
+    for t in range(1, length):
+        expected[:, t] += torch.where(keep[:, t], a[:, t] * expected[:, t - 1], 0)
+    found = packed_recurrence(a.cuda(), b.cuda(), keep.cuda()).cpu()
+    assert_close(found, expected, equal_nan=True, rtol=1e-4, atol=1e-4)
