@@ -43,6 +43,15 @@ FUNCTIONS: list[Callable[[Tensor], Tensor]] = [
     lambda w: ht.ops.bilateral_blur(w, 3, 0.5, (1.0, 1.0), "replicate", "l2"),
     lambda w: ht.ops.chamfer_distance(w[0].view(2, 40, 3), w[1].view(2, 40, 3))[0],
     lambda w: ht.ops.chamfer_distance(w[0], w[1])[1],
+    lambda w: ht.ops.causal_conv1d(w[0], w[1, 0, :, :4], activation="silu"),
+    lambda w: ht.ops.causal_conv1d(w[0].mT, w[1, 0].T[:, :2], None, None, w[2].mT[..., :1]),
+    lambda w: ht.ops.gated_delta_rule(w, w / 4, w, -w[..., 0], w[..., 1])[0],
+    lambda w: ht.ops.gated_delta_rule(w, w / 4, w, -w, w[..., 1])[0],
+    lambda w: ht.ops.mamba2_scan(w, w[..., 0], -w[0, 0, :, 0], w, w),
+    lambda w: ht.ops.deform_conv2d(w, w / 2 + 0.2, w[:, :, :1, :1]),
+    lambda w: ht.ops.na2d(w[None], w[None], w[None], (3, 1)),
+    lambda w: ht.ops.knn(w[0], w[1], 3)[0],
+    lambda w: w[0, 0, ht.ops.farthest_points(w[1].round(), 3)],
 ]
 
 if __name__ == "__main__":

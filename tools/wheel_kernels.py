@@ -50,17 +50,40 @@ KERNELS = {
         {"N": 2, "C": 3, "H": 256, "W": 256} | _both(radius=2), [{"C": 3}], (FIRST, EVERY)
     ),
     "chamfer_distance": Kernels({"N": 8, "P": 2048, "Q": 2048, "K": 3}, [{"K": 3}]),
+    "causal_conv1d": Kernels(
+        {"N": 4, "D": 2048, "L": 512, "W": 4}, [{"W": w, "dilation": 1} for w in (3, 4)]
+    ),
+    "gated_delta_rule": Kernels({"T": 1024, "K": 128, "V": 128}, [{"K": 128, "V": 128}]),
+    "mamba2_scan": Kernels({"T": 1024, "H": 32, "P": 64, "N": 128}, [{"P": 64, "N": 128}]),
+    "deform_conv2d": Kernels(
+        {"H": 64, "W": 64, "Y": 64, "X": 64, "G": 1, "U": 1, "C": 64, "O": 64, "KH": 3, "KW": 3},
+        [{"KH": 3, "KW": 3}],
+    ),
+    "na2d": Kernels(
+        {"N": 4, "X": 56, "Y": 56, "H": 4, "D": 32, "V": 32, "rows": 7, "columns": 7},
+        [{"D": 32, "V": 32, "rows": 7, "columns": 7}],
+    ),
+    "nearest": Kernels({"P": 4096, "Q": 4096, "D": 3}, [{"D": 3}], ()),
+    "neighbour_distances": Kernels({"P": 4096, "Q": 4096, "D": 3, "K": 16}, []),
+    "farthest_points": Kernels({"P": 16384, "D": 3}, [{"D": 3}], ()),
 }
+KERNELS["selective_scan_from"] = KERNELS["selective_scan"]
+KERNELS["causal_conv1d_channels_last"] = KERNELS["causal_conv1d"]
 
 
 def requests() -> Iterator["KernelRequest"]:
     """The common arguments get the widest vectors; and any others a kernel that takes all."""
     from halide_torch._compiler.build.kernels import KernelRequest
     from halide_torch._compiler.frontend.discovery import declared_in
-    from halide_torch._spec.operators import KernelId, mask_of
+    from halide_torch._spec.operators import HALF_DTYPES, KernelId, mask_of
 
     for member in (member for each in declared_in(PROJECT, "ops") for member in each.family()):
         spec, (typical, common, gradients) = member.spec, KERNELS[member.spec.name]
+        if spec.name.startswith("causal_conv1d") and not spec.absent:  # ht.ops refuses those two.
+            continue
+        if spec.name == "nearest" and not spec.absent and dict(spec.parameters)["k"] != 16:
+            continue
+        batch = spec.own_batch
         ints, every = {s.name for s in spec.scalars}, mask_of(t.floating for t in spec.tensors)
         plans = [(given, gradients[:1], ["avx2", "avx512", "cuda"]) for given in common]
         plans.append(({}, gradients, ["baseline", "avx2", "cuda"]))
@@ -69,10 +92,13 @@ def requests() -> Iterator["KernelRequest"]:
         for given, masks, variants in plans:
             sizes = tuple((name, value, value) for name, value in given.items() if name not in ints)
             constants = tuple((name, value) for name, value in given.items() if name in ints)
-            paths = [(), *((mask or every,) for mask in masks)]
+            paths = [batch, *((*batch, mask or every) for mask in masks)]
             for path, variant in itertools.product(paths, variants):
-                kernel = KernelId(spec.key, path, "float32", variant)
-                yield KernelRequest(member, kernel, sizes, constants, answers={}, typical=typical)
+                for dtype in ("float32", *HALF_DTYPES * bool(given and variant == "cuda")):
+                    kernel = KernelId(spec.key, path, dtype, variant)
+                    yield KernelRequest(
+                        member, kernel, sizes, constants, answers={}, typical=(*typical.items(),)
+                    )
 
 
 def main(cache: Path, folder: Path) -> None:

@@ -2,52 +2,53 @@
 
 from typing import Any
 
-import halide as hl
-
 import halide_torch as ht
+from halide_torch import lang
+from halide_torch.lang import Array, Value
 
-
-def softplus(x: Any) -> Any:
-    """The second term gives back what rounding `1 + small` lost."""
-    small = ht.math.exp(x)
-    whole = 1 + small
-    return hl.select(x > 20, x, ht.math.log(whole) + (small - (whole - 1)) / whole)
-
-
-@ht.operator(
+_INPUTS = (
     "u[N, G, D, L], delta[N, G, D, L], A[G, D, S], B[N, G, S, L], C[N, G, S, L], skip[G, D],"
-    "delta_bias[G, D], z[N, G, D, L]? -> out[N, G, D, L], last_state[N, G, D, S]"
+    "delta_bias[G, D], z[N, G, D, L]?"
 )
-@hl.generator(name="selective_scan")
-class SelectiveScan:
-    u = hl.InputBuffer(None, 4)
-    delta = hl.InputBuffer(None, 4)
-    A = hl.InputBuffer(None, 3)
-    B = hl.InputBuffer(None, 4)
-    C = hl.InputBuffer(None, 4)
-    skip = hl.InputBuffer(None, 2)
-    delta_bias = hl.InputBuffer(None, 2)
-    z = hl.InputBuffer(None, 4)
-    delta_softplus = hl.InputScalar(hl.Bool())
-    out = hl.OutputBuffer(None, 4)
-    last_state = hl.OutputBuffer(None, 4)
+_OUTPUTS = "out[N, G, D, L], last_state[N, G, D, S]"
 
-    def generate(self) -> None:
-        s, t, d, g, n = hl.vars("s t d g n")
-        step, state = hl.funcs("step state")
-        length = self.u.dim(0).extent()
-        later, each = hl.RDom([(1, length - 1)]).x, hl.RDom([(0, self.A.dim(0).extent())]).x
 
-        biased = self.delta[t, d, g, n] + self.delta_bias[d, g]
-        step[t, d, g, n] = hl.select(self.delta_softplus, softplus(biased), biased)
+@ht.operator(f"{_INPUTS}, initial[N, G, D, S] -> {_OUTPUTS}")
+def selective_scan_from(
+    u: Array, delta: Array, A: Array, B: Array, C: Array, skip: Array, delta_bias: Array,
+    z: Array | None, initial: Array, delta_softplus: bool,
+) -> Any:  # fmt: skip
+    return _scan(u, delta, A, B, C, skip, delta_bias, z, initial, delta_softplus)
 
-        state[s, t, d, g, n] = step[t, d, g, n] * self.u[t, d, g, n] * self.B[t, s, g, n]
-        decay = ht.math.exp(step[later, d, g, n] * self.A[s, d, g])
-        state[s, later, d, g, n] += decay * state[s, later - 1, d, g, n]
 
-        y = hl.sum(state[each, t, d, g, n] * self.C[t, each, g, n])
-        y += self.skip[d, g] * self.u[t, d, g, n]
-        if ht.math.given(self.z):
-            y *= self.z[t, d, g, n] * ht.math.sigmoid(self.z[t, d, g, n])
-        self.out[t, d, g, n] = y
-        self.last_state[s, d, g, n] = state[s, length - 1, d, g, n]
+@ht.operator(f"{_INPUTS} -> {_OUTPUTS}")
+def selective_scan(
+    u: Array, delta: Array, A: Array, B: Array, C: Array, skip: Array, delta_bias: Array,
+    z: Array | None, delta_softplus: bool,
+) -> Any:  # fmt: skip
+    zeros = lang.array((u.shape[0], *A.shape), lambda *_: 0.0)
+    return _scan(u, delta, A, B, C, skip, delta_bias, z, zeros, delta_softplus)
+
+
+def _scan(*arguments: Any) -> Any:
+    u, delta, A, B, C, skip, delta_bias, z, initial, delta_softplus = arguments
+
+    def step_size(n: Value, g: Value, d: Value, t: Value) -> Value:
+        biased = delta[n, g, d, t] + delta_bias[g, d]
+        return biased.softplus().where(delta_softplus, biased)
+
+    def step(before: Array, t: Value) -> Any:
+        def state(n: Value, g: Value, d: Value, s: Value) -> Value:
+            drive = dt[n, g, d, t] * u[n, g, d, t] * B[n, g, s, t]
+            return drive + (dt[n, g, d, t] * A[g, d, s]).exp() * before[n, g, d, s]
+
+        return (after := lang.array(initial.shape, state)), after
+
+    def element(n: Value, g: Value, d: Value, t: Value) -> Value:
+        y = lang.sum(states[t, n, g, d, s] * C[n, g, s, t] for s in lang.range(A.shape[2]))
+        y += skip[g, d] * u[n, g, d, t]
+        return y if z is None else y * z[n, g, d, t].silu()
+
+    dt = lang.array(u.shape, step_size)
+    last, states = lang.scan(step, initial, u.shape[3])
+    return element, last

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from .._runtime import torch_internals as internals
+from .._runtime.arithmetic import OPERATORS
+from .._runtime.dispatch.registration import Registration
 from .._runtime.execute.layout import holds
 
 Pair: TypeAlias = int | Sequence[int]
 
-_FARTHEST = 2**30
+_FARTHEST, _FEW_STEPS = 2**30, 2
 
 
 class Arguments:
@@ -32,17 +34,31 @@ class Arguments:
     def shaped(self, name: str, value: Any, *dims: str | int, floating: bool = True) -> Tensor:
         """A dimension's name stands for the same size in every argument."""
         tensor = self.tensor(name, value, floating)
-        shape = f"of shape [{', '.join([str(dim) for dim in dims])}]"
         if tensor.dim() != len(dims):
-            raise RuntimeError(self.expected(name, shape, list(tensor.shape)))
+            raise RuntimeError(self.expected(name, _shape(dims), list(tensor.shape)))
         for dim, size in zip(dims, tensor.shape, strict=True):
             if isinstance(dim, str) and dim not in self._sizes:
                 self._sizes[dim] = size, name
             wanted, owner = self._sizes[dim] if isinstance(dim, str) else (dim, "")
             if holds(size != wanted):
                 clash = f": {dim} is {wanted} in '{owner}'" if owner else ""
-                raise RuntimeError(self.expected(name, shape, f"{list(tensor.shape)}{clash}"))
+                raise RuntimeError(
+                    self.expected(name, _shape(dims), f"{list(tensor.shape)}{clash}")
+                )
         return tensor
+
+    def integers(self, name: str, value: Any, *dims: str | int) -> Tensor:
+        if self.shaped(name, value, *dims, floating=False).is_floating_point():
+            raise RuntimeError(self.expected(name, "of an integer dtype", value.dtype))
+        return value  # type: ignore[no-any-return]
+
+    def groups(self, name: str, count: int, whole: str, size: int) -> tuple[int, int]:
+        """Their count, and the size of each."""
+        if holds(count == 0) or holds(size % count != 0):
+            raise RuntimeError(
+                self.expected(name, f"in groups that divide {whole} = {size}", count)
+            )
+        return count, size // count
 
     def integer(self, name: str, value: Any, least: int = -_FARTHEST) -> int:
         if not isinstance(value, (int, torch.SymInt, numbers.Integral)):
@@ -57,7 +73,7 @@ class Arguments:
             raise ValueError(self.expected(name, "an int or a pair of ints", value))
         return self.integer(name, both[0], least), self.integer(name, both[1], least)
 
-    def choice(self, name: str, value: Any, choices: Sequence[str]) -> None:
+    def choice(self, name: str, value: Any, choices: Sequence[str | None]) -> None:
         if value not in choices:
             raise ValueError(self.expected(name, f"one of {list(choices)}", repr(value)))
 
@@ -68,6 +84,26 @@ class Arguments:
 
     def expected(self, name: str, wanted: str, got: object) -> str:
         return f"{self._function}: expected '{name}' to be {wanted}, got {got}"
+
+
+def _shape(dims: Sequence[str | int]) -> str:
+    return f"of shape [{', '.join([f'{dim}' for dim in dims])}]"
+
+
+def builtin(name: str, *constants: str, **optional: Tensor | None) -> Registration:
+    """The member of that family for these constants, and for the optional inputs that are given."""
+    absent = [f"without_{each}" for each, tensor in optional.items() if tensor is None]
+    return OPERATORS["_".join([name, *constants, *(absent or ["with_all"] * bool(optional))])]
+
+
+def chunking(length: int) -> list[str]:
+    """The constant for a scan. A few steps are taken one by one."""
+    return ["chunk_1"] if holds(length <= _FEW_STEPS) else []
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """A small input in float32 keeps a scan's last state from being rounded."""
+    return tensor.float() if tensor.element_size() < 4 else tensor
 
 
 def is_readable(*tensors: Tensor) -> bool:

@@ -2,11 +2,8 @@ import math
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import pad
 
-from .._runtime.arithmetic import OPERATORS
-from .._runtime.execute.layout import holds
-from ._arguments import Arguments
+from ._arguments import Arguments, builtin, widened
 
 
 def selective_scan(
@@ -20,6 +17,7 @@ def selective_scan(
     delta_bias: Tensor | None = None,
     delta_softplus: bool = False,
     return_last_state: bool = False,
+    initial_state: Tensor | None = None,
 ) -> Any:
     """Mamba's scan, with the arguments of mamba_ssm's `selective_scan_fn`.
 
@@ -37,6 +35,7 @@ def selective_scan(
         delta_bias: `[dim]`, added to `delta`.
         delta_softplus: Whether `delta` then goes through a softplus.
         return_last_state: Whether to return `h` after the last step too.
+        initial_state: `[batch, dim, dstate]`, `h` before the first step. Zeros by default.
 
     Returns:
         `[batch, dim, seqlen]`, in the dtype of `u`; and the last state, `[batch, dim, dstate]`, in
@@ -63,21 +62,21 @@ def selective_scan(
         for name, t in (("D", D), ("delta_bias", delta_bias))
     ]
     sequences = [u, delta] + ([] if z is None else [check.shaped("z", z, "batch", "dim", "seqlen")])
-    wide = A.float() if A.element_size() < 4 else A  # So that the last state is not rounded.
-    if holds(length == 0):  # The formula needs a last step, and one of zeros leaves no state.
-        sequences = [pad(t, (0, 1)) for t in sequences]
-        B, C = pad(B, (0, 1)), pad(C, (0, 1))
-    sequences = [t.view(batch, *channels, t.shape[2]) for t in sequences]
-    out, last_state = OPERATORS[f"selective_scan_{'without_z' if z is None else 'with_all'}"].call(
+    sequences = [t.view(batch, *channels, length) for t in sequences]
+    if initial_state is not None:
+        check.shaped("initial_state", initial_state, "batch", "dim", "dstate")
+        sequences.append(initial_state.unflatten(1, channels))
+    name = "selective_scan" if initial_state is None else "selective_scan_from"
+    out, last_state = builtin(name, z=z).call(
         *sequences[:2],
-        wide.view(*channels, states),
+        widened(A).view(*channels, states),
         B,
         C,
         *vectors,
         *sequences[2:],
         bool(delta_softplus),
     )
-    out = (out[..., :0] if holds(length == 0) else out).view(u.shape).to(u.dtype)
+    out = out.view(u.shape).to(u.dtype)
     return (out, last_state.view(batch, dim, states)) if return_last_state else out
 
 
@@ -90,6 +89,5 @@ def _in_groups(check: Arguments, name: str, given: Tensor, u: Tensor) -> Tensor:
     if given.dim() != 4:
         return check.shaped(name, given, "batch", "dstate", "seqlen")[:, None]
     groups = check.shaped(name, given, "batch", f"groups of {name}", "dstate", "seqlen").shape[1]
-    if groups == 0 or dim % groups:
-        raise RuntimeError(check.expected(name, f"in groups that divide dim = {dim}", groups))
+    check.groups(name, groups, "dim", dim)
     return given

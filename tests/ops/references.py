@@ -26,6 +26,7 @@ def selective_scan(
     delta_bias=None,
     delta_softplus=False,
     return_last_state=False,
+    initial_state=None,
 ):
     def per_channel(t):
         """As [batch, dim, dstate, seqlen], or what broadcasts to it."""
@@ -35,7 +36,8 @@ def selective_scan(
 
     delta = delta if delta_bias is None else delta + delta_bias[:, None]
     delta = (F.softplus(delta) if delta_softplus else delta)[:, :, None]
-    h = linear_recurrence((delta * A[..., None]).exp(), delta * per_channel(B) * u[:, :, None])
+    drive = delta * per_channel(B) * u[:, :, None]
+    h = linear_recurrence((delta * A[..., None]).exp(), drive, initial=initial_state)
     out = (h * per_channel(C)).sum(2) + (0 if D is None else D[:, None] * u)
     out = out if z is None else out * F.silu(z)
     return (out, h[..., -1]) if return_last_state else out
@@ -100,3 +102,111 @@ def bilateral_blur(
 def chamfer_distance(x, y):
     squared = (x[:, :, None] - y[:, None]).square().sum(-1)
     return squared.amin(2), squared.amin(1)
+
+
+def causal_conv1d(
+    x,
+    weight,
+    bias=None,
+    seq_idx=None,
+    initial_states=None,
+    return_final_states=False,
+    activation=None,
+):
+    length, width = x.shape[2], weight.shape[1]
+    whole = (
+        F.pad(x, (width - 1, 0)) if initial_states is None else torch.cat([initial_states, x], 2)
+    )
+    ids = torch.zeros(len(x), length) if seq_idx is None else seq_idx
+    out = 0 if bias is None else bias[:, None]
+    for tap in range(width):
+        same = (F.pad(ids, (width - 1, 0))[:, tap : tap + length] == ids)[:, None]
+        out = out + weight[:, tap, None] * whole[..., tap : tap + length] * same
+    out = (F.silu(out) if activation else out) * (ids >= 0)[:, None]
+    return (out, whole[..., length:]) if return_final_states else out
+
+
+def gated_delta_rule(
+    q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False,
+    use_qk_l2norm_in_kernel=False, cu_seqlens=None,
+):  # fmt: skip
+    if use_qk_l2norm_in_kernel:
+        q, k = (t * (t.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for t in (q, k))
+    q, k = (t.repeat_interleave(v.shape[2] // t.shape[2], 2) for t in (q, k))
+    q, g = q * (scale or q.shape[3] ** -0.5), g if g.dim() == 4 else g[..., None]
+    ends, outs, lasts = [0, q.shape[1]] if cu_seqlens is None else cu_seqlens.tolist(), [], []
+    for n, times in enumerate(itertools.pairwise(ends)):
+        memory = q.new_zeros(len(q), *q.shape[2:], v.shape[3])
+        if initial_state is not None:
+            memory = initial_state if cu_seqlens is None else initial_state[n : n + 1]
+        for t in range(*times):
+            memory = memory * g[:, t, :, :, None].exp()
+            error = v[:, t] - (k[:, t, :, :, None] * memory).sum(2)
+            memory = memory + k[:, t, :, :, None] * (beta[:, t, :, None] * error)[:, :, None]
+            outs.append((q[:, t, :, :, None] * memory).sum(2))
+        lasts.append(memory)
+    return torch.stack(outs, 1), torch.cat(lasts) if output_final_state else None
+
+
+def mamba2_scan(
+    x, dt, A, B, C, chunk_size=None, D=None, z=None, dt_bias=None, initial_states=None,
+    seq_idx=None, dt_softplus=False, dt_limit=(0.0, torch.inf), return_final_states=False,
+):  # fmt: skip
+    dt = dt if dt_bias is None else dt + dt_bias
+    dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)[..., None, None]
+    B, C = (t.repeat_interleave(len(A) // t.shape[2], 2)[:, :, :, None] for t in (B, C))
+    decay = (dt * A[:, None, None]).exp()
+    if seq_idx is not None:
+        decay = decay * (seq_idx.diff(prepend=seq_idx[:, :1]) == 0)[..., None, None, None]
+    h = linear_recurrence(decay, dt * x[..., None] * B, dim=1, initial=initial_states)
+    out = (h * C).sum(-1) + (0 if D is None else D.view(len(A), -1) * x)
+    out = out if z is None else out * F.silu(z)
+    return (out, h[:, -1]) if return_final_states else out
+
+
+def deform_conv2d(input, offset, weight, bias=None, stride=1, padding=0, dilation=1, mask=None):
+    """A pixel's share of a sample is a tent in each direction."""
+    kernel, size = weight.shape[2:], offset.shape[2:]
+    offset, tents = offset.unflatten(1, (-1, *kernel, 2)), []
+    for d, step, before, gap in zip((0, 1), *map(_pair, (stride, padding, dilation)), strict=True):
+        usual = torch.arange(kernel[d])[:, None] * gap + torch.arange(size[d]) * step - before
+        place = offset[:, :, :, :, d] + (usual[:, None] if d else usual[:, None, :, None])
+        tents.append((1 - (place[..., None] - torch.arange(input.shape[2 + d])).abs()).relu())
+    if mask is not None:
+        tents[0] = tents[0] * mask.unflatten(1, (-1, *kernel))[..., None]
+    images = input.unflatten(1, (offset.shape[1], -1))
+    samples = torch.einsum("ngjiyxh,ngjiyxw,ngchw->ngcjiyx", *tents, images).flatten(1, 2)
+    samples = samples.unflatten(1, (-1, weight.shape[1]))
+    out = torch.einsum("ngcjiyx,gocji->ngoyx", samples, weight.unflatten(0, (samples.shape[1], -1)))
+    return out.flatten(1, 2) + (0 if bias is None else bias[:, None, None])
+
+
+def na2d(query, key, value, kernel_size, dilation=1, scale=None):
+    """Attention to all positions, under a mask."""
+    masks = []
+    for side, window, gap in zip(
+        query.shape[1:3], _pair(kernel_size), _pair(dilation), strict=True
+    ):
+        masks.append(torch.zeros(side, side, dtype=torch.bool))
+        for here in range(side):
+            lattice = range(here % gap, side, gap)
+            start = max(min(here // gap - window // 2, len(lattice) - window), 0)
+            masks[-1][here, list(lattice[start : start + window])] = True
+    scores = torch.einsum("bxyhd,buvhd->bhxyuv", query, key) * (scale or query.shape[4] ** -0.5)
+    scores = scores.masked_fill(~(masks[0][:, None, :, None] & masks[1][:, None]), -torch.inf)
+    weights = scores.flatten(4).softmax(4).view(scores.shape)
+    return torch.einsum("bhxyuv,buvhd->bxyhd", weights, value)
+
+
+def knn(x, y, k):
+    squares, indices = (x[:, :, None] - y[:, None]).square().sum(-1).sort(stable=True)
+    return squares[..., :k], indices[..., :k]
+
+
+def farthest_points(points, k):
+    gaps, picks = points.new_full(points.shape[:2], torch.inf), []
+    for _ in range(k):
+        picks.append(gaps.argmax(1))
+        chosen = points[torch.arange(len(points)), picks[-1], None]
+        gaps = gaps.minimum((points - chosen).square().sum(-1))
+    return torch.stack(picks, 1)

@@ -49,6 +49,16 @@ def ones(*shape, **options):
         ("bilateral_blur", {"border_type": "wrap"}, ValueError, "'border_type' to be one of"),
         ("chamfer_distance", {1: ones(2, 7, 2)}, RuntimeError, "K is 3 in 'x'"),
         ("chamfer_distance", {1: ones(2, 0, 3)}, RuntimeError, "'y' to be at least one point"),
+        ("causal_conv1d", {"activation": "gelu"}, ValueError, "'activation' to be one of"),
+        ("causal_conv1d", {"initial_states": ones(2, 4, 3)}, RuntimeError, "'initial_states'"),
+        ("causal_conv1d", {"seq_idx": ones(2, 7)}, RuntimeError, "'seq_idx' .* integer dtype"),
+        ("gated_delta_rule", {3: ones(2, 19, 2, 2)}, RuntimeError, "'g' .* K is 3 in 'q'"),
+        ("gated_delta_rule", {"cu_seqlens": ones(2).int()}, RuntimeError, "a batch of 1"),
+        ("mamba2_scan", {3: ones(2, 35, 3, 3), 4: ones(2, 35, 3, 3)}, RuntimeError, "divide heads"),
+        ("deform_conv2d", {1: ones(2, 12, 4, 4)}, RuntimeError, "'offset' to be of shape"),
+        ("deform_conv2d", {2: ones(2, 3, 3, 2)}, RuntimeError, "'weight' .* divide C = 4"),
+        ("na2d", {"dilation": 2}, ValueError, r"'kernel_size' to be within \[4, 5\]"),
+        ("knn", {2: 71}, ValueError, "'k' to be at most Q = 70"),
     ],
 )
 def test_bad_input(name, changes, error, message):

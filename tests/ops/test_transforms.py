@@ -1,7 +1,5 @@
 """They are ordinary operators."""
 
-import contextlib
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -89,8 +87,15 @@ def test_without_the_compiler_the_error_says_what_to_install():
     assert "halide-torch[compiler]" in run(script)
 
 
+# The simulator runs torch's own kernels on the host, and these copy tensors into another order.
+COPYING = ("gated_delta_rule", "mamba2_scan", "deform_conv2d", "knn")
+
+
 @pytest.mark.cuda
-@usual
+@pytest.mark.parametrize(
+    "call",
+    [pytest.param(c, id=c.name, marks=[pytest.mark.hardware] * (c.name in COPYING)) for c in USUAL],
+)
 def test_a_cuda_graph_replays_it(call):
     if call.name == "bilateral_blur":  # With tensors, nothing but our own kernel runs.
         call = blur([2], [2, 2])
@@ -105,8 +110,6 @@ def test_a_cuda_graph_replays_it(call):
 
 @pytest.mark.cuda
 @usual
-def test_deterministic_mode_refuses_only_the_gradients_that_scatter(call):
-    scatters = call.name in ("ms_deform_attn", "spatial_correlation_sample", "upfirdn2d")
-    refusal = pytest.raises(RuntimeError, match=f"{call.name}: .*atomics")
-    with deterministic(), refusal if scatters else contextlib.nullcontext():
+def test_deterministic_mode_gives_the_same_values(call):
+    with deterministic():
         assert_agrees(call, call.ours, call.reference, "cuda", torch.float32)

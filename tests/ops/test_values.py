@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import halide_torch as ht
 
 from . import references
-from .calls import LARGE, OTHERS, USUAL, assert_agrees, attention, moved
+from .calls import LARGE, OTHERS, USUAL, assert_agrees, attention, moved, on_a_grid
 
 pytestmark = pytest.mark.compiler
 
@@ -97,6 +97,31 @@ def test_a_scan_of_no_steps():
     out, last = ht.ops.selective_scan(u, u, -torch.rand(4, 3), B, B, return_last_state=True)
     assert out.shape == (2, 4, 0) and torch.equal(last, torch.zeros(2, 4, 3))
     assert torch.autograd.grad(out.sum() + last.sum(), u)[0].shape == u.shape
+
+
+def test_the_matrix_scans_and_the_convolution_of_no_steps():
+    x, each, state = torch.rand(2, 0, 2, 3), torch.rand(2, 0, 2), torch.rand(2, 2, 3, 3)
+    out, last = ht.ops.gated_delta_rule(x, x, x, each, each, None, state, True)
+    assert out.shape == x.shape and torch.equal(last, state)
+    options = {"initial_states": state, "return_final_states": True}
+    out, last = ht.ops.mamba2_scan(x, each, -torch.rand(2), x, x, **options)
+    assert out.shape == x.shape and torch.equal(last, state)
+    options["initial_states"] = state[:, 0]
+    out, last = ht.ops.causal_conv1d(torch.rand(2, 3, 0), torch.rand(3, 4), **options)
+    assert out.shape == (2, 3, 0) and torch.equal(last, state[:, 0])
+
+
+@pytest.mark.parametrize("shape", [(2, 30, 3), (3, 5001, 2)], ids=str)
+def test_farthest_points(shape, device):
+    points = on_a_grid(*shape)().float()
+    picks = ht.ops.farthest_points(points.to(device), 9)
+    assert torch.equal(picks.cpu(), references.farthest_points(points, 9))
+
+
+def test_a_nan_point_is_the_last_neighbour():
+    y = torch.tensor([[[math.nan], [2.0], [1.0]]])
+    squares, indices = ht.ops.knn(torch.zeros(1, 1, 1), y, 3)
+    assert indices.tolist() == [[[2, 1, 0]]] and squares[0, 0, 2].isnan()
 
 
 def test_a_nan_point_is_not_passed_over():
