@@ -11,7 +11,16 @@ from ._decorator import cpp_generator, operator
 from ._version import VERSION as __version__  # noqa: F401
 
 __all__ = ["AddFunction", "MulAddFunction", "add", "check", "imaging", "mul", "muladd", "nn"]
-__all__ += ["BuildError", "cpp_generator", "explain", "lang", "operator", "ops", "tune"]
+__all__ += [
+    "BuildError",
+    "accelerate",
+    "cpp_generator",
+    "explain",
+    "lang",
+    "operator",
+    "ops",
+    "tune",
+]
 
 _NOT_BUILT = (
     f"halide_torch was imported from {__path__[0]}, which holds no compiled extension. In a "
@@ -21,6 +30,7 @@ _NOT_BUILT = (
 
 if _typing.TYPE_CHECKING or _importlib_util.find_spec("halide_torch._C"):
     from . import imaging, nn, ops
+    from ._accelerate import accelerate
     from ._runtime.arithmetic import AddFunction, MulAddFunction, add, mul, muladd
     from ._runtime.check import check
     from ._runtime.inspection import explain, tune
