@@ -13,8 +13,11 @@ SUITES = (
     "custom",
     "first_use",
     "functions",
+    "gpu_model",
     "imaging",
+    "models",
     "ops",
+    "recurrences",
     "scheduler",
     "tuning",
 )

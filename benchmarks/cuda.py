@@ -141,6 +141,30 @@ def report_automatic_schedule() -> None:
     print_table(title, ["operator", *_COLUMNS], rows)
 
 
+def report_modelled_cases() -> list[str]:
+    """Returns those that a rival wins."""
+    from benchmarks import gpu_cases  # Needs Halide.
+
+    rows, lost = [], []
+    for name, case in gpu_cases.CASES.items():
+        torch.compiler.reset()
+        arguments = gpu_cases.on_the_gpu(case)
+        functions = [case.op, *([case.rival, torch.compile(case.rival)] if case.rival else [])]
+        calls = [captured(warmed(partial(gpu_cases.both_passes, f, arguments))) for f in functions]
+        ours, *rivals = race(calls)
+        lost += [name] * (ours > min(rivals, default=ours))
+        cells = [f"{time:.0f}" for time in (ours, *rivals)]
+        rows.append([f"{name}, {case.shape}", *cells, *[""] * (3 - len(cells))])
+    header = ["case", "ours, µs", "eager", "torch.compile"]
+    print_table("The model's cases, forward and backward, in a CUDA graph", header, rows)
+    return lost
+
+
+def warmed(contender: Contender) -> Contender:
+    contender()  # A first call compiles, which a graph cannot capture.
+    return contender
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--largest", type=int, default=26, help="log2 of the most elements")
@@ -153,8 +177,10 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     speedups = report_pointwise(options.largest)
     report_imaging(options.batch, options.side)
+    lost = []
     if importlib.util.find_spec("halide"):
         report_automatic_schedule()
+        lost = report_modelled_cases()
 
     targets = [("add", speedups["add"], ADD_TARGET), ("muladd", speedups["muladd"], MULADD_TARGET)]
     rows = [
@@ -163,6 +189,8 @@ def main() -> None:
     ]
     header = ["operator", "speedup", "target", "verdict"]
     print_table(f"Targets at 2^{options.largest} elements", header, rows)
+    if lost:
+        sys.exit(f"error: a rival is faster at {lost}")
     sys.exit(any(speedup < target for _, speedup, target in targets))
 
 

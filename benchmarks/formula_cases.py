@@ -178,6 +178,20 @@ CASES = {
         [rivals.softmax],
         4096 * 1000 * 16,
     ),
+    "log-softmax": Case(
+        formulas.log_softmax,
+        lambda: [normal(4096, 1000)],
+        "4096x1000",
+        [rivals.log_softmax],
+        4096 * 1000 * 16,
+    ),
+    "kernel sum": Case(
+        formulas.kernel_sum,
+        lambda: [normal(4096, 3), normal(4096, 3), normal(4096)],
+        "4096x4096x3",
+        [rivals.kernel_sum, rivals.kernel_sum_by_products],
+        4096 * 4096 * 22,
+    ),
     "unit vectors": Case(
         formulas.unit_vectors,
         lambda: [normal(10**6, 3), normal(3)],

@@ -113,6 +113,18 @@ def softmax(scores: Tensor) -> Tensor:
     return scores.softmax(-1)
 
 
+def log_softmax(scores: Tensor) -> Tensor:
+    return scores.log_softmax(-1)
+
+
+def kernel_sum(a: Tensor, b: Tensor, weights: Tensor) -> Tensor:
+    return (torch.exp(-(a[:, None] - b).square().sum(2)) * weights).sum(1)
+
+
+def kernel_sum_by_products(a: Tensor, b: Tensor, weights: Tensor) -> Tensor:
+    return torch.exp(2 * a @ b.T - a.square().sum(1)[:, None] - b.square().sum(1)) @ weights
+
+
 def unit_vectors(points: Tensor, shift: Tensor) -> Tensor:
     moved = points + shift
     return moved / moved.square().sum(-1, keepdim=True).sqrt()
@@ -125,3 +137,31 @@ def diffusion(image: Tensor) -> Tensor:
         curvature = sides + current[..., :-2, 1:-1] + current[..., 2:, 1:-1] - 4 * here
         current = here + 0.25 * curvature / (1 + curvature * curvature)
     return current
+
+
+def farthest_points(cloud: Tensor, count: int) -> Tensor:
+    planes, picks = cloud.transpose(1, 2).contiguous(), []
+    gaps = torch.full(cloud.shape[:2], torch.inf)
+    for _ in range(count):
+        picks.append(gaps.argmax(1))
+        chosen = planes.gather(2, picks[-1][:, None, None].expand(-1, 3, 1))
+        gaps = torch.minimum(gaps, (planes - chosen).square_().sum(1))
+    return torch.stack(picks, 1)
+
+
+def nearest_neighbours(x: Tensor, y: Tensor, k: int) -> Tensor:
+    indices = torch.cdist(x.detach(), y.detach()).topk(k, largest=False).indices
+    return torch.sum((x[:, :, None] - y[torch.arange(len(y))[:, None, None], indices]) ** 2, -1)
+
+
+def neighbourhood_attention(q: Tensor, k: Tensor, v: Tensor, side: int) -> Tensor:
+    rows, columns = (
+        (torch.arange(n) - side // 2).clamp(0, n - side)[:, None] + torch.arange(side)
+        for n in q.shape[1:3]
+    )
+    places = (rows[:, None, :, None] * q.shape[2] + columns[:, None]).flatten()
+    k, v = (
+        t.flatten(1, 2).index_select(1, places).unflatten(1, (*q.shape[1:3], -1)) for t in (k, v)
+    )
+    weights = torch.softmax((q[:, :, :, None] * k).sum(-1) * q.shape[-1] ** -0.5, 3)
+    return (weights[..., None] * v).sum(3)

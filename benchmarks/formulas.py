@@ -160,6 +160,21 @@ def softmax(g: Any) -> None:
     g.out[d, n] = weight[d, n] / total[n]
 
 
+@formula("scores[N, D] -> out[N, D]")
+def log_softmax(g: Any) -> None:
+    r, (top, total) = along(g.scores, 0).x, hl.funcs("top total")
+    top[n] = ht.math.amax(g.scores[r, n])
+    total[n] = hl.sum(ht.math.exp(g.scores[r, n] - top[n]))
+    g.out[d, n] = g.scores[d, n] - top[n] - hl.log(total[n])
+
+
+@formula("a[P, 3], b[Q, 3], weights[Q] -> out[P]")
+def kernel_sum(g: Any) -> None:
+    r = along(g.b, 1).x
+    gaps = [g.a[axis, i] - g.b[axis, r] for axis in range(3)]
+    g.out[i] = hl.sum(ht.math.exp(-sum(gap * gap for gap in gaps)) * g.weights[r])
+
+
 @formula("points[N, D], shift[D] -> out[N, D]")
 def unit_vectors(g: Any) -> None:
     r, moved = along(g.points, 0).x, hl.Func("moved")

@@ -3,6 +3,7 @@
 `python -m benchmarks.ops [NAME ...]` runs the functions whose names start so.
 """
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,6 +24,13 @@ Function = Callable[..., Any]
 
 # The first of each is the original, or its nearest form in torch.
 RIVALS: dict[str, Sequence[Function]] = {
+    "causal_conv1d": [originals.causal_conv1d],
+    "gated_delta_rule": [originals.gated_delta_rule],
+    "mamba2_scan": [originals.mamba2_scan],
+    "deform_conv2d": [originals.deform_conv2d],
+    "na2d": [formula_rivals.neighbourhood_attention],
+    "knn": [formula_rivals.nearest_neighbours],
+    "farthest_points": [formula_rivals.farthest_points],
     "selective_scan": [originals.selective_scan],
     "upfirdn2d": [originals.upfirdn2d],
     "chamfer_distance": [formula_rivals.chamfer_by_products, formula_rivals.chamfer_distance],
@@ -34,6 +42,8 @@ RIVALS: dict[str, Sequence[Function]] = {
         lambda a, b, dim: formula_rivals.linear_recurrence(a, b),
     ],
 }
+# torch.compile takes too long over their steps.
+_LOOPS = [("linear_recurrence", 1), ("gated_delta_rule", 0), ("farthest_points", 0)]
 
 
 def stepper(call: Call, scale: int = 1) -> Callable[[Function], object]:
@@ -42,9 +52,12 @@ def stepper(call: Call, scale: int = 1) -> Callable[[Function], object]:
 
     def results(function: Function) -> list[Tensor]:
         out = function(*arguments, **call.options)
-        return list(out) if isinstance(out, tuple) else [out]
+        every = out if isinstance(out, tuple) else [out]
+        return [each for each in every if each is not None and each.requires_grad]
 
     upstream = [torch.randn_like(out) for out in results(getattr(ht.ops, call.function))]
+    if not leaves:
+        return results
     return lambda function: torch.autograd.grad(results(function), leaves, upstream)
 
 
@@ -54,11 +67,11 @@ def times(call: Call) -> dict[str, float]:
     contenders = {"ours": partial(step, getattr(ht.ops, call.function))}
     for number, rival in enumerate(rivals):
         contenders[f"eager {number}"] = partial(step, rival)
-        if (call.function, number) != ("linear_recurrence", 1):  # A loop of 1024 steps.
+        if (call.function, number) not in _LOOPS:
             contenders[f"compiled {number}"] = partial(step, torch.compile(rival, dynamic=False))
-    found = race(contenders, seconds=3)
+    found = race(contenders, seconds=2)
     return {
-        kind: min(seconds for name, seconds in found.items() if name.startswith(kind))
+        kind: min((time for name, time in found.items() if name.startswith(kind)), default=math.inf)
         for kind in ("ours", "eager", "compiled")
     }
 
@@ -78,7 +91,7 @@ def peaks(names: Sequence[str]) -> list[list[str]]:
 def draw(speedups: dict[str, float], file: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 3), layout="constrained")
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes = figure.subplots()
     names = sorted(speedups, key=speedups.__getitem__)
     axes.bar_label(axes.barh(names, [speedups[name] for name in names]), fmt="%.1fx", padding=3)
@@ -97,7 +110,7 @@ def main(*prefixes: str, chart: Path | None = None) -> None:
     def row(name: str) -> list[str]:
         found = times(CALLS[name])
         speedups[name] = min(found["eager"], found["compiled"]) / found["ours"]
-        cells = (f"{seconds * 1e3:.1f}" for seconds in found.values())
+        cells = (f"{seconds * 1e3:.1f}" if seconds < math.inf else "" for seconds in found.values())
         return [f"{name}, {CALLS[name].shape}", *cells, f"{speedups[name]:.1f}"]
 
     header = ["Function", "ours (ms)", "eager (ms)", "compiled (ms)", "times faster"]

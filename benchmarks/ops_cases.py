@@ -32,7 +32,63 @@ def _resampling(scale: int) -> list[Any]:
     return [normal(4 * scale, 64, 64, 64), torch.rand(4, 4)]
 
 
+def _convolution(scale: int, last: bool = False) -> list[Any]:
+    x = normal(4, 1536, 1024 * scale)
+    return [
+        x.detach().mT.contiguous().mT.requires_grad_() if last else x,
+        normal(1536, 4),
+        normal(1536),
+    ]
+
+
+def _delta_rule(scale: int, *channels: int) -> list[Any]:
+    heads = 1, 2048 * scale, 4
+    return [
+        *(normal(*heads, 128) for _ in "qkv"),
+        uniform(*heads, *channels, scale=-0.1),
+        uniform(*heads),
+    ]
+
+
+def _mamba2(scale: int) -> list[Any]:
+    heads, states = (2, 1024 * scale, 12), (2, 1024 * scale, 1, 128)
+    steps = [normal(*heads, 64), uniform(*heads, scale=0.1), uniform(12, scale=-4)]
+    return [*steps, normal(*states), normal(*states), 256, normal(12)]
+
+
+def _deformable(scale: int) -> list[Any]:
+    image, offset = (normal(4 * scale, channels, 64, 64) for channels in (64, 18))
+    return [image, offset, normal(64, 64, 3, 3), normal(64), 1, 1, 1, uniform(4 * scale, 9, 64, 64)]
+
+
+_SILU, _NORMALIZED = {"activation": "silu"}, {"use_qk_l2norm_in_kernel": True}
+
 CALLS = {
+    "causal_conv1d": Call("causal_conv1d", "4x1536x1024, 4 wide", _convolution, _SILU),
+    "causal_conv1d, channels last": Call(
+        "causal_conv1d", "the same", lambda scale: _convolution(scale, last=True), _SILU
+    ),
+    "gated_delta_rule": Call("gated_delta_rule", "2048x4x128", _delta_rule, _NORMALIZED),
+    "gated_delta_rule, per channel": Call(
+        "gated_delta_rule", "the same", lambda scale: _delta_rule(scale, 128), _NORMALIZED
+    ),
+    "mamba2_scan": Call("mamba2_scan", "2x1024x12x64, 128 states", _mamba2),
+    "deform_conv2d": Call("deform_conv2d", "4x64x64x64, 3x3", _deformable),
+    "na2d": Call(
+        "na2d",
+        "4x56x56x4x32, 7x7",
+        lambda scale: [*(normal(4 * scale, 56, 56, 4, 32) for _ in "qkv"), 7],
+    ),
+    "knn": Call(
+        "knn",
+        "4x4096x3, k = 16",
+        lambda scale: [normal(4, 4096 * scale, 3), normal(4, 4096, 3), 16],
+    ),
+    "farthest_points": Call(
+        "farthest_points",
+        "4x32768x3, k = 512",
+        lambda scale: [torch.randn(4, 32768 * scale, 3), 512],
+    ),
     "selective_scan": Call(
         "selective_scan", "2x768x512, 16 states", _scan, {"delta_softplus": True}
     ),

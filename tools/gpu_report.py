@@ -25,6 +25,11 @@ BUNDLE_NAME = "halide-torch-gpu"
 LARGEST_BUNDLE = 40_000_000
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
 SANITIZED_TESTS = ["tests/cuda/test_memory_access.py", "tests/cuda/test_graphs.py"]
+# These reach every shape of automatic kernel, and need the compiler.
+SANITIZED_TESTS += [
+    "tests/compiler/schedule/test_gpu_kernels.py",
+    "tests/compiler/functions/test_scans.py",
+]
 DESCRIBE_MACHINE = """
 import platform, sys, torch
 if not torch.cuda.is_available():
@@ -76,14 +81,17 @@ def steps() -> list[Step]:
     configure = ["cmake", "-S", ".", "-B", "build/gpu", f"-DPython_EXECUTABLE={sys.executable}"]
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
     sanitized = [*PYTEST, "-m", marks, *SANITIZED_TESTS]
+    with_barriers = ["-k", "exact_bounds or test_gpu_kernels or test_scans"]
     return [
         Step("machine", [sys.executable, "-c", DESCRIBE_MACHINE], required=True),
         Step("configure", configure, required=True),
         Step("build", ["cmake", "--build", "build/gpu", "-j", str(os.cpu_count())], required=True),
         Step("tests", [*PYTEST, *parallel, "-m", marks]),
         Step("memcheck", [*sanitizer, "--tool=memcheck", *sanitized]),
-        Step("racecheck", [*sanitizer, "--tool=racecheck", *sanitized, "-k", "exact_bounds"]),
+        Step("racecheck", [*sanitizer, "--tool=racecheck", *sanitized, *with_barriers]),
+        Step("synccheck", [*sanitizer, "--tool=synccheck", *sanitized, *with_barriers]),
         Step("benchmark", [sys.executable, "-m", "benchmarks.cuda"]),
+        Step("model", [sys.executable, "-m", "benchmarks.gpu_model"]),
     ]
 
 
