@@ -73,11 +73,12 @@ KERNELS["causal_conv1d_channels_last"] = KERNELS["causal_conv1d"]
 
 def requests() -> Iterator["KernelRequest"]:
     """The common arguments get the widest vectors; and any others a kernel that takes all."""
+    from halide_torch._compiler.build.ahead_of_time import members_of
     from halide_torch._compiler.build.kernels import KernelRequest
     from halide_torch._compiler.frontend.discovery import declared_in
     from halide_torch._spec.operators import HALF_DTYPES, KernelId, mask_of
 
-    for member in (member for each in declared_in(PROJECT, "ops") for member in each.family()):
+    for member in members_of(declared_in(PROJECT, "ops")):
         spec, (typical, common, gradients) = member.spec, KERNELS[member.spec.name]
         if spec.name.startswith("causal_conv1d") and not spec.absent:  # ht.ops refuses those two.
             continue
