@@ -172,7 +172,7 @@ class Translator:
         if e.op in _ON_32_BITS:
             args = list(map(self, operands))
         if is_float(e.type):
-            return self._float(e, *args)
+            return self._float(e, *map(as_expr, args))
         if e.op == "le" and is_float(e.args[0].type):  # Halide's own is true of NaN on x86.
             return (args[0] < args[1]) | (args[0] == args[1])
         if e.op == "cast" and is_float(e.args[0].type) and e.type != "bool":
@@ -202,12 +202,12 @@ class Translator:
             return getattr(float_math, e.op)(*args)
         if e.op in vector_math.FUNCTIONS and e.type == "float32" and not self._on_gpu:
             return vector_math.FUNCTIONS[e.op](*args)
-        if e.op in _EXTREMES:
+        if (op := e.op.removeprefix("torch_")) in _EXTREMES and (op == e.op or _are_data(e.args)):
             # A constant goes second, where it needs no test for NaN.
             (_, a), (last, b) = sorted(zip(e.args, args, strict=True), key=_is_number)
-            if all(arg.data for arg in e.args) and not float_math.is_a_number(last):
-                return float_math.extreme_of_data(e.op, a, b)
-            return _EXTREMES[e.op](a, b, float_math.is_a_number(last))
+            if _are_data(e.args):
+                return float_math.extreme_of_data(op, a, b)
+            return _EXTREMES[op](a, b, float_math.is_a_number(last))
         if e.op == "clamp":
             low, high = map(float_math.is_a_number, e.args[1:])
             return float_math.maximum(float_math.minimum(args[0], args[2], high), args[1], low)
@@ -226,6 +226,10 @@ _LIKE_TORCH: dict[str, Callable[..., Any]] = {
     "pow": float_math.power,
     "mod": float_math.remainder,
 }
+
+
+def _are_data(operands: Sequence[Expr]) -> bool:
+    return all(e.data for e in operands) and not any(map(float_math.is_a_number, operands))
 
 
 def _is_number(operand: tuple[Expr, Any]) -> bool:
