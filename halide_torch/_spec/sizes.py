@@ -13,6 +13,7 @@ SHORT = 64  # A size up to this is compiled in as a constant, when it is known.
 ANY = 2**31 - 1  # As a greatest size.
 _WORTH_A_KERNEL, _WARM_UP = 1 << 14, 8  # Work; and how many times less a warm-up has.
 _STALLS, _SETS_OF_CONSTANTS = 3, 6
+_FAR = 3  # Doublings.
 _ROUND = 32  # A model's own long sizes are multiples of this, and those of its data seldom are.
 
 
@@ -72,6 +73,10 @@ def _work(sizes: Mapping[str, int]) -> int:
     return max(math.prod(sizes.values()), max(sizes.values(), default=0) ** 2 // 64)
 
 
+def _free(size_class: SizeClass) -> list[str]:
+    return [symbol for symbol, _, most in size_class if most == ANY]
+
+
 def _is_steady(size: int) -> bool:
     return size <= SHORT or size % _ROUND == 0
 
@@ -90,13 +95,24 @@ class SizeClasses:
         if 0 in sizes.values():
             return tuple((symbol, 0, 0) for symbol, size in sizes.items() if not size)
         is_small = _work(sizes) < _WORTH_A_KERNEL
-        for made in self._made:
-            if belongs(sizes, made) and (made or is_small):
-                return made
-        if len(self._made) == _STALLS:
+        fitting = [made for made in self._made if belongs(sizes, made) and (made or is_small)]
+        best = min(fitting, key=lambda made: len(_free(made)) if made else math.inf, default=None)
+        has_room = len(self._made) < _STALLS
+        if best is not None and not (has_room and not is_small and self._suits_ill(best, sizes)):
+            return best
+        if not has_room:
             return tuple((symbol, 1, ANY) for symbol in sizes)
         self._made.append(self._new(sizes, is_small))
         return self._made[-1]
+
+    def _stays(self, symbol: str, size: int) -> bool:
+        """A width far from the others is likely another layer's, and no varying length."""
+        varies = any(0 < abs(math.log2(seen[symbol] / size)) < _FAR for seen in self._seen)
+        return not varies and _is_steady(size) and symbol not in self._leading
+
+    def _suits_ill(self, made: SizeClass, sizes: Mapping[str, int]) -> bool:
+        new = (s for s in _free(made) if all(seen[s] != sizes[s] for seen in self._seen))
+        return any(self._stays(symbol, sizes[symbol]) for symbol in new)
 
     def _new(self, sizes: Mapping[str, int], is_small: bool) -> SizeClass:
         is_last = len(self._made) + 1 == _STALLS
@@ -106,12 +122,7 @@ class SizeClasses:
         self._seen.append(dict(sizes))
         if warmed_up and not is_last:
             return tuple((symbol, size, size) for symbol, size in sizes.items())
-
-        def stays(symbol: str, size: int) -> bool:
-            same = all(seen[symbol] == size for seen in self._seen)
-            return same and _is_steady(size) and symbol not in self._leading
-
-        return tuple((s, n, n) if stays(s, n) else (s, 1, ANY) for s, n in sizes.items())
+        return tuple((s, n, n) if self._stays(s, n) else (s, 1, ANY) for s, n in sizes.items())
 
     def spare(self, size_class: SizeClass) -> SizeClass | None:
         """With the last class comes one for all the calls that are left."""
@@ -122,8 +133,9 @@ class SizeClasses:
     def typical(self, size_class: SizeClass) -> Constants:
         """As of when it was made, and rounded, so that other runs find it in the cache."""
         count = sum(map(bool, self._made[: (*self._made, size_class).index(size_class) + 1]))
-        free = (symbol for symbol, _, most in size_class if most == ANY)
-        return tuple((s, _around(max(seen[s] for seen in self._seen[:count]))[1]) for s in free)
+        calls = self._seen[:count]
+        calls = [seen for seen in calls if belongs(seen, size_class)] or calls
+        return tuple((s, _around(max(seen[s] for seen in calls))[1]) for s in _free(size_class))
 
 
 class Specialties:

@@ -13,7 +13,7 @@ from ..ir.folds import Fold, limited_by_data
 from ..ir.intervals import Span
 from ..ir.program import Values
 from ..ir.simplify import linear
-from ..ir.strides import stride
+from ..ir.strides import CLAMPS, stride
 from .addresses import dense_axis, widest_vector
 from .kernels import SPREAD, WARP, Buffer, Key, Phase
 from .routes import Route, route, summary
@@ -112,6 +112,7 @@ class _Reads:
     around: _Around
     kind: str  # "load", "store" or "atomic".
     strides: list[dict[Expr, float | None]]  # For each axis.
+    hidden: frozenset[Expr]  # Variables within a clamp that is only part of an index.
     offsets: set[tuple[int, ...]] = field(default_factory=set)
 
     @functools.cached_property
@@ -135,6 +136,11 @@ class _Reads:
     def elements(self, extents: Mapping[Expr, float]) -> float:
         apart = len(self.offsets) * math.prod(extents.get(v, 1) for v in self.variables)
         return min(apart, math.prod(self.lengths(extents)))
+
+    def expressions(self, extents: Mapping[Expr, float]) -> float:
+        """Reads become one only if their indices are equal as they are written."""
+        copies = math.prod(extents.get(v, 1) for v in self.hidden)
+        return copies * self.elements({**extents, **dict.fromkeys(self.hidden, 1)})
 
 
 class Workload:
@@ -175,7 +181,9 @@ class Workload:
             strides = [
                 {v: None if i.data else stride(i, v) for v in i.variables} for i in access.args
             ]
-            self._reads[key] = _Reads(self._buffers[access.detail], around, kind, strides)
+            atoms = (atom for i in index for atom in i.terms if atom.op in CLAMPS)
+            hidden = frozenset[Expr]().union(*(atom.variables for atom in atoms))
+            self._reads[key] = _Reads(self._buffers[access.detail], around, kind, strides, hidden)
         self._reads[key].offsets.add(tuple(i.offset for i in index))
 
     def tiles(self, shape: Shape) -> float:
@@ -219,7 +227,7 @@ class Workload:
         held: dict[_Around, float] = collections.defaultdict(float)
         for reads in self._reads.values():
             extents = tile | self._unrolled(reads.around, routes)
-            elements, (times, copies) = reads.elements(extents), repeats(reads.around)
+            elements, (times, copies) = reads.expressions(extents), repeats(reads.around)
             width = self._width(reads, extents, {**self.extents, **self._counts(reads.around)})
             requests = elements / width
             lines, sectors = self._touched(reads, self._lanes(reads.around, routes, shape), width)

@@ -1,9 +1,10 @@
 """Puts stages into kernels, one after another, wherever that is estimated to save time."""
 
 import graphlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
+from ..ir.estimates import Estimates
 from ..ir.expr import Expr
 from ..ir.program import Stage
 from ..ir.stages import Stages
@@ -14,7 +15,8 @@ from .kernels import Buffer, Key, Phase
 from .scatters import is_atomic
 from .shapes import block_of, label_of, priced_shapes, shaped
 
-_CANDIDATES = 3
+_CANDIDATES, _SHORT = 3, 32
+_Priced = tuple[Phase, dict[Shape, float]]  # With the prices of its shapes.
 
 
 @dataclass(eq=False)
@@ -25,7 +27,7 @@ class Unit:
     group: Group | None
     writes: frozenset[str]
     reads: frozenset[str]
-    phases: list[tuple[Phase, dict[Shape, float]]]  # Each with the prices of its shapes.
+    phases: list[_Priced]
 
     @property
     def cost(self) -> float:
@@ -109,11 +111,8 @@ class Fuser:
             [self._priced(group.phase(self.stored(group), self._outputs))],
         )
 
-    def _priced(self, phase: Phase) -> tuple[Phase, dict[Shape, float]]:
-        work = Workload(phase, self._buffers, self._setting.estimates)
-        return phase, priced_shapes(
-            work, self._setting.estimates, lambda s: work.cycles(s, block_of(s))
-        )
+    def _priced(self, phase: Phase) -> _Priced:
+        return _priced(phase, self._buffers, self._setting.estimates)
 
     def _add(self, name: str, stage: Stage) -> None:
         if stage.update:
@@ -146,11 +145,32 @@ class Fuser:
             self._units.append(new)
 
 
-def chosen_shapes(unit: Unit, setting: Setting) -> list[Phase]:
+def _priced(phase: Phase, buffers: Mapping[Key, Buffer], sizes: Estimates) -> _Priced:
+    work = Workload(phase, buffers, sizes)
+    return phase, priced_shapes(work, sizes, lambda s: work.cycles(s, block_of(s)))
+
+
+def _orders(phase: Phase, sizes: Estimates) -> Iterator[tuple[Expr, ...]]:
+    """Short axes along which a fold reads the same elements may go into one block, or one warp."""
+    reads = [e.variables for e in phase.accesses("load") if e.variables - {*phase.grid}]
+    short = [v for v, span in phase.grid.items() if 1 < sizes.extent(span) <= _SHORT]
+    sharing, grid = [v for v in short if any(v not in each for each in reads)], (*phase.grid,)
+    yield grid
+    if not phase.accesses("prefix"):
+        for leaders in ((*grid[:1], *sharing), (*sharing[:1], *grid[:1], *sharing)):
+            yield tuple(dict.fromkeys((*leaders, *grid)))
+
+
+def chosen_shapes(unit: Unit, buffers: Mapping[Key, Buffer], setting: Setting) -> list[Phase]:
     found = []
     for number, (phase, prices) in enumerate(unit.phases):
-        shapes = {label_of(shape): shape for shape in prices}
         question = f"{unit.name} threads" + " in its update" * number
+        _, *others = dict.fromkeys(_orders(phase, setting.estimates))
+        grids = (replace(phase, grid={v: phase.grid[v] for v in order}) for order in others)
+        orders = [(phase, prices), *(_priced(each, buffers, setting.estimates) for each in grids)]
+        costs = {n: min(each.values()) for n, (_, each) in enumerate(orders)}
+        phase, prices = orders[setting.choices.pick(f"{question} order", costs)]
+        shapes = {label_of(shape): shape for shape in prices}
         answer = setting.choices.pick(question, {text: prices[s] for text, s in shapes.items()})
         found.append(shaped(phase, shapes[answer]))
     return found

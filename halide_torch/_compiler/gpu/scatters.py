@@ -1,14 +1,16 @@
 """A GPU's scatters: atomic, in private copies where many collide, or the same on every run."""
 
+import functools
 import math
+from collections.abc import Container
 from dataclasses import replace
 
 from ..ir.costs import steps
 from ..ir.estimates import Estimates
 from ..ir.expr import Expr, apply, bits, cast, const, is_float, load, node, select, var
 from ..ir.folds import Fold
-from ..ir.intervals import first
-from ..ir.program import Stage, Values, at
+from ..ir.intervals import Span, first
+from ..ir.program import Box, Stage, Values, at, put
 from ..ir.simplify import simplify
 from ..ir.stages import Stages
 from ..rewrites.scatters import in_memory_order, with_inner_sum
@@ -59,6 +61,8 @@ def _summed(name: str, stage: Stage, sizes: Estimates) -> Stages:
     )
     if crowd <= GROUP and is_known:
         return {name: stage}
+    if crowd <= GROUP and sizes.informed:
+        return _as_the_call_needs(name, stage, sizes)
     (term,), totals, copy = update.values, f"{name}.totals", var(f"{name}.copy")
     copies = int(min(_FEW_PLACES / points, crowd / GROUP, _MOST_COPIES)) if is_known else 0
     box, place, loops = stage.box, update.place, {}
@@ -70,6 +74,38 @@ def _summed(name: str, stage: Stage, sizes: Estimates) -> Stages:
     (total,) = Fold.over(loops, [load(totals, (*stage.axes, *loops), "float64")], "add")
     sums = Stage(box, (const(0, "float64"),), inner, label=stage.label)
     return {totals: sums, name: _after(stage, cast(term.type, total))}
+
+
+def _as_the_call_needs(name: str, stage: Stage, sizes: Estimates) -> Stages:
+    """Both ways. The one that a call's sizes do not need has no steps, and next to no buffer."""
+    update = stage.update
+    assert update
+
+    def count(box: Box) -> Expr:
+        return functools.reduce(Expr.__mul__, (cast("float64", span.extent) for span in box))
+
+    is_crowded = count((*update.loops, *(stage.box[d] for d in update.pure))) > count(
+        (first(GROUP), *stage.box)
+    )
+    free = next(d for d, span in enumerate(update.loops) if sizes.most(span) == math.inf)
+
+    def only_if(runs: Expr) -> Box:
+        low, high = update.loops[free]
+        return put(update.loops, free, Span(low, simplify(select(runs, high, low - 1))))
+
+    box = tuple(Span(low, select(is_crowded, high, low)) for low, high in stage.box)
+
+    def inside(index: Values, spared: Container[int] = ()) -> Values:
+        pairs = enumerate(zip(index, box, strict=True))
+        return tuple(i if d in spared else apply("clamp", i, *span) for d, (i, span) in pairs)
+
+    place, (term,) = inside(update.place, update.pure), update.values
+    inner = replace(update, loops=only_if(is_crowded), place=place, values=(widened(term),))
+    total = cast(term.type, load(f"{name}.totals", inside(stage.axes), "float64"))
+    return {
+        f"{name}.totals": Stage(box, (const(0, "float64"),), inner, label=stage.label),
+        name: replace(_after(stage, total), update=replace(update, loops=only_if(~is_crowded))),
+    }
 
 
 def _after(stage: Stage, total: Expr) -> Stage:

@@ -185,7 +185,9 @@ class _Scheduler:
                     taken += blocked.guests
                     kernels.insert(0, blocked.kernel)
                 else:
-                    kernels[:0] = [Kernel([phase]) for phase in chosen_shapes(unit, setting)]
+                    kernels[:0] = [
+                        Kernel([phase]) for phase in chosen_shapes(unit, self.buffers, setting)
+                    ]
         allocated: set[Key] = set()
         for kernel in kernels:
             for key in sorted(kernel.keys() - allocated):

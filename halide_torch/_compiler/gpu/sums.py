@@ -13,6 +13,7 @@ from .kernels import BLOCK, WARP
 from .routes import summary
 
 _FILLS_A_GPU = 1 << 17  # Threads.
+_SHORT_ROW = 1 << 14  # Terms, which one team takes soon enough however few the rows are.
 _TERMS_IN_A_THREAD, _MOST_PARTS, _POINTS_IN_A_THREAD = 16, 1024, 4
 
 
@@ -48,7 +49,7 @@ def _in_parts(name: str, stage: Stage, e: Expr, setting: Setting) -> tuple[Stage
         sizes.most(s) < math.inf for s in outside.values()
     )
     parts = min(_FILLS_A_GPU / threads, sizes.extent(span) / fewest, _MOST_PARTS)
-    if parts < 3 and (is_known or (sizes.informed and is_a_row)):
+    if parts < 3 and (is_known or (sizes.informed and is_a_row and terms <= _SHORT_ROW)):
         return None
     if is_known:
         count = const(1 << math.ceil(math.log2(sizes.extent(span) / parts)))

@@ -206,3 +206,20 @@ def test_a_scatter_of_maxima_has_many_threads_and_is_deterministic():
         torch.use_deterministic_algorithms(False)
     assert torch.equal(result, torch.zeros(3).scatter_reduce(0, (a * 3).long(), a, "amax"))
     assert max(each.grid[0] * each.block[0] for each in recording.launches) >= 1000
+
+
+def test_a_scatter_for_any_size_is_precise_where_its_terms_crowd():
+    @ht.operator("ids[N]:int64, weight[N], start[M] -> out[M]")
+    def binned(ids, weight, start):
+        (M,), entries = start.shape, lang.range(ids.shape[0])
+        sums = lang.scatter((M,), ((ids[n].clamp(0, M - 1), weight[n]) for n in entries))
+        return lambda m: start[m] + sums[m]
+
+    for count, bins in ((900, 701), (1100, 903), (100_000, 2), (50, 1), (10, 300)):
+        ids, weight, start = (
+            torch.randint(bins, (count,)),
+            torch.full((count,), 0.1),
+            torch.ones(bins),
+        )
+        expected = start.double().index_add(0, ids, weight.double()).float()
+        assert_close(binned(ids.cuda(), weight.cuda(), start.cuda()).cpu(), expected)

@@ -26,6 +26,13 @@ def test_at_most_three_calls_need_a_new_kernel(shapes):
     assert stalls <= 3
 
 
+def test_a_far_width_gets_a_kernel_of_its_own():
+    classes = SizeClasses({"N"})
+    found = [classes.of({"N": n, "D": d}) for n, d in ((900, 2048), (800, 1500), (50_000, 64))]
+    assert found[1:] == [(("N", 1, ANY), ("D", 1, ANY)), (("N", 1, ANY), ("D", 64, 64))]
+    assert classes.of({"N": 70_000, "D": 64}) == found[2]
+
+
 def test_the_first_large_sizes_stay_exact():
     classes, first = SizeClasses(), {"H": 600, "W": 800}
     for sizes in (first, {"H": 200, "W": 200}, {"H": 700, "W": 900}, {"H": 900, "W": 700}):
