@@ -7,7 +7,6 @@ import torch
 from torch.testing import assert_close
 
 import halide_torch as ht
-from halide_torch import lang
 
 pytestmark = pytest.mark.compiler
 
