@@ -7,7 +7,7 @@ import halide_torch as ht
 from halide_torch import lang
 from halide_torch.lang import Array, Value
 
-_BLOCK = 16
+_BLOCK = 8
 
 
 def _square(a: Array, b: Array) -> Value:

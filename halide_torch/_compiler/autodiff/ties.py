@@ -11,6 +11,8 @@ from ..ir.expr import Expr, is_float, node, walk
 from ..ir.program import Program, Stage
 from .rules import STEPS
 
+_TESTS = ("lt", "le", "eq", "rank")
+
 
 def is_extreme(stage: Stage) -> bool:
     update = stage.update
@@ -23,10 +25,10 @@ def with_repeatable_terms(program: Program, differentiated: bool) -> Program:
     tied = extremes & with_gradients(program) if differentiated and extremes else set()
     roots: list[Expr] = []
     for test in walk(e for stage in program.every_stage() for e in stage.expressions()):
-        if test.op in ("lt", "le", "eq") and all(is_float(a.type) and a.data for a in test.args):
+        if test.op in _TESTS and all(is_float(a.type) and a.data for a in test.args):
             compared = extremes.intersection(map(_read_by, test.args))
             tied |= compared
-            are_two = test.args[0] is not test.args[1]
+            are_two = test.args[0] is not test.args[-1]
             roots += test.args * (bool(compared) or (test.op == "eq" and are_two))
     whole = program.upstream([*tied, *_sources(roots)])
     stages = [program.stages[name] for name in whole if name in program.stages]

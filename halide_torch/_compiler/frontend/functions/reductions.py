@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from ....lang._evaluator import Reduction
-from ...ir.expr import INDEX, Expr, apply, cast, const, is_float, node, select
+from ...ir.expr import INDEX, Expr, apply, bits, cast, const, is_float, limits, node, select
 from ...ir.intervals import first
 from ...ir.program import axes, identity, own
 from ...ir.simplify import simplify, substitute
@@ -65,16 +65,19 @@ def best(
     is_held = term.expr.op == "load" and term.expr.detail[0] not in scope.builder.stages
     if is_held and nan_wins and count == len(loops) == 1 and _is_even(scope, loops):
         return _first_best(scope, loops[0], term, key, largest)
-    key_type, width = key.kind, 1 + len(loops)
-    candidate = (cast(key_type, key.expr), *loops)
+    is_ranked = count > 1 and is_float(key.kind)
+    compared = _ranked(cast(key.kind, key.expr), largest) if is_ranked else cast(key.kind, key.expr)
+    candidate, width = (compared, *loops), 1 + len(loops)
     before = [simplify(scope.hulls[v].low - 1) for v in loops]  # Marks a slot that is still empty.
     slots = [
         tuple(own((), e.type, rank * width + i) for i, e in enumerate(candidate))
         for rank in range(count)
     ]
     beats = [
-        _beats(candidate[0], slot[0], largest, nan_wins) | slot[1].equals(before[0])
-        for slot in slots
+        compared < held
+        if is_ranked
+        else _beats(compared, held, largest, nan_wins) | step.equals(before[0])
+        for held, step, *_ in slots
     ]
     values = []
     for rank, slot in enumerate(slots):
@@ -83,7 +86,8 @@ def best(
                 select(beats[rank - 1], slots[rank - 1][i], candidate[i]) if rank else candidate[i]
             )
             values.append(select(beats[rank], new, kept))
-    initial = (const(0, key_type), *before) * count
+    empty = const(limits(compared.type)[1] if is_ranked else 0, compared.type)
+    initial = (empty, *before) * count
     found = scope.updated(caller, (), initial, loops, (), tuple(values))
 
     terms, places = [], []
@@ -115,6 +119,17 @@ def _first_best(
     return [Value(substitute(term.expr, {loop: winner}), term.kind)], [
         Value(winner - span.low, "int64")
     ]
+
+
+def _ranked(key: Expr, largest: bool) -> Expr:
+    """An integer that is less for a better float, and never its type's greatest.
+
+    One comparison with each slot then covers NaN, and slots that are empty.
+    """
+    word = f"int{bits(key.type)}"
+    rank = node("rank", word, (key,))
+    rank = select(rank.equals(-1), 0, apply("min", rank, limits(word)[1] - 1))  # -0.0 ranks -1.
+    return -1 - rank if largest else rank
 
 
 def _beats(new: Expr, kept: Expr, largest: bool, nan_wins: bool) -> Expr:
