@@ -1,51 +1,40 @@
 """The mean of each pixel's window, weighted by distance in space and in colour."""
 
-import halide as hl
+from typing import Any
 
 import halide_torch as ht
+from halide_torch import lang
+from halide_torch.lang import Array, Value
 
-BORDERS = {
-    "reflect": hl.BoundaryConditions.mirror_interior,
-    "replicate": hl.BoundaryConditions.repeat_edge,
-    "circular": hl.BoundaryConditions.repeat_image,
-    "constant": lambda f: hl.BoundaryConditions.constant_exterior(f, ht.math.constant(0, f)),
-}
+BORDERS = "reflect", "replicate", "circular", "constant"
 
 
 @ht.operator(
     "input[N, C, H, W], sigma_color[N], sigma_space[N, 2] -> out[N, C, H, W]",
     variants=[{"border": border, "norm": norm} for border in BORDERS for norm in ("l1", "l2")],
 )
-@hl.generator(name="bilateral_blur")
-class BilateralBlur:
-    border = hl.GeneratorParam("reflect")
-    norm = hl.GeneratorParam("l1")
-    input = hl.InputBuffer(None, 4)
-    sigma_color = hl.InputBuffer(None, 1)
-    sigma_space = hl.InputBuffer(None, 2)
-    radius_y = hl.InputScalar(hl.Int(32))
-    radius_x = hl.InputScalar(hl.Int(32))
-    out = hl.OutputBuffer(None, 4)
+def bilateral_blur(
+    input: Array, sigma_color: Array, sigma_space: Array, radius_y: int, radius_x: int,
+    *, border: str = "reflect", norm: str = "l1",
+) -> Any:  # fmt: skip
+    N, C, H, W = input.shape
+    rows, columns = 2 * radius_y + 1, 2 * radius_x + 1
 
-    def generate(self) -> None:
-        x, y, c, i, j, n = hl.vars("x y c i j n")
-        weight, total = hl.funcs("weight total")
-        source = BORDERS[self.border](self.input)
-        channel = hl.RDom([(0, self.input.dim(2).extent())]).x
-        r = hl.RDom([(-radius, 2 * radius + 1) for radius in (self.radius_x, self.radius_y)])
+    def near(n: Value, c: Value, j: Value, i: Value, y: Value, x: Value) -> Value:
+        return lang.pad(input[n, c], border)[y + j - radius_y, x + i - radius_x]
 
-        gap = source[x + i, y + j, channel, n] - self.input[x, y, channel, n]
-        if self.norm == "l1":
-            length = hl.sum(hl.abs(gap))
-            colour = length * length
-        else:
-            colour = hl.sum(gap * gap)
-        across, down = i / self.sigma_space[1, n], j / self.sigma_space[0, n]
-        sharpness = -0.5 / (self.sigma_color[n] * self.sigma_color[n])
-        weight[x, y, i, j, n] = ht.math.exp(
-            sharpness * colour - (across * across + down * down) / 2
-        )
+    def weight(n: Value, j: Value, i: Value, y: Value, x: Value) -> Value:
+        gaps = lang.array(C, lambda c: near(n, c, j, i, y, x) - input[n, c, y, x])
+        length = lang.sum(gaps[c].abs() if norm == "l1" else gaps[c] ** 2 for c in lang.range(C))
+        colour = -0.5 / sigma_color[n] ** 2 * (length**2 if norm == "l1" else length)
+        down, across = (j - radius_y) / sigma_space[n, 0], (i - radius_x) / sigma_space[n, 1]
+        return (colour - (across**2 + down**2) / 2).exp()
 
-        total[x, y, n] = hl.sum(weight[x, y, r.x, r.y, n])
-        weighted = hl.sum(weight[x, y, r.x, r.y, n] * source[x + r.x, y + r.y, c, n])
-        self.out[x, y, c, n] = weighted / total[x, y, n]
+    def summed(term: Any) -> Value:
+        return lang.sum(term(j, i) for j in lang.range(rows) for i in lang.range(columns))
+
+    weights = lang.array((N, rows, columns, H, W), weight)
+    return lambda n, c, y, x: (
+        summed(lambda j, i: weights[n, j, i, y, x] * near(n, c, j, i, y, x))
+        / summed(lambda j, i: weights[n, j, i, y, x])
+    )

@@ -1,8 +1,10 @@
 """The products of each window of one image with a patch of nearby windows of another."""
 
-import halide as hl
+from typing import Any
 
 import halide_torch as ht
+from halide_torch import lang
+from halide_torch.lang import Array, Value
 
 HEIGHT, WIDTH = (
     f"({size} + 2 * padding_{v} - dilation_{v} * (kernel_{v} - 1) - 1) // stride_{v} + 1"
@@ -10,36 +12,28 @@ HEIGHT, WIDTH = (
 )
 
 
-def integer() -> hl.InputScalar:
-    return hl.InputScalar(hl.Int(32))
-
-
 @ht.operator(
     f"input1[N, C, H, W], input2[N, C, H, W] -> out[N, patch_y, patch_x, {HEIGHT}, {WIDTH}]"
 )
-@hl.generator(name="spatial_correlation_sample")
-class Correlation:
-    input1 = hl.InputBuffer(None, 4)
-    input2 = hl.InputBuffer(None, 4)
-    kernel_y, kernel_x = integer(), integer()
-    patch_y, patch_x = integer(), integer()
-    stride_y, stride_x = integer(), integer()
-    padding_y, padding_x = integer(), integer()
-    dilation_y, dilation_x = integer(), integer()
-    dilation_patch_y, dilation_patch_x = integer(), integer()
-    out = hl.OutputBuffer(None, 5)
+def spatial_correlation_sample(
+    input1: Array, input2: Array, kernel_y: int, kernel_x: int, patch_y: int, patch_x: int,
+    stride_y: int, stride_x: int, padding_y: int, padding_x: int, dilation_y: int, dilation_x: int,
+    dilation_patch_y: int, dilation_patch_x: int,
+) -> Any:  # fmt: skip
+    def element(n: Value, j: Value, i: Value, y: Value, x: Value) -> Value:
+        def product(c: Value, v: Value, u: Value) -> Value:
+            row = y * stride_y + v * dilation_y - padding_y
+            column = x * stride_x + u * dilation_x - padding_x
+            shifted = lang.pad(input2[n, c])[row + down, column + right]
+            return lang.pad(input1[n, c])[row, column] * shifted
 
-    def generate(self) -> None:
-        x, y, i, j, n = hl.vars("x y i j n")
-        first, second = (
-            hl.BoundaryConditions.constant_exterior(image, ht.math.constant(0, image))
-            for image in (self.input1, self.input2)
+        down = (j - (patch_y - 1) // 2) * dilation_patch_y
+        right = (i - (patch_x - 1) // 2) * dilation_patch_x
+        return lang.sum(
+            product(c, v, u)
+            for c in lang.range(input1.shape[1])
+            for v in lang.range(kernel_y)
+            for u in lang.range(kernel_x)
         )
-        r = hl.RDom([(0, self.kernel_x), (0, self.kernel_y), (0, self.input1.dim(2).extent())])
 
-        column = x * self.stride_x + r.x * self.dilation_x - self.padding_x
-        row = y * self.stride_y + r.y * self.dilation_y - self.padding_y
-        right = (i - (self.patch_x - 1) // 2) * self.dilation_patch_x
-        down = (j - (self.patch_y - 1) // 2) * self.dilation_patch_y
-        product = first[column, row, r.z, n] * second[column + right, row + down, r.z, n]
-        self.out[x, y, i, j, n] = hl.sum(product)
+    return element
