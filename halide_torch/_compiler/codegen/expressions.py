@@ -30,13 +30,14 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "shift_right": operator.rshift,
     "mux": lambda index, *choices: _chosen(index, choices),
     "promise": hl.unsafe_promise_clamped,
-    "hidden": lambda value: value | hl.cast(value.type(), never()),
+    "hidden": lambda value: value + _unknown_zero(value.type()),
     "guard": lambda condition: condition,
     **dict.fromkeys(("total", "rounded"), lambda value: value),
     "scatter_gather": lambda *values: hl.gather(list(values)),
     "require": lambda value, condition, *parts: hl.require(condition, value, *map(as_expr, parts)),
     "print": lambda value, condition, *parts: hl.print_when(condition, value, *parts),
 }
+_UNKNOWN = ("size", "scalar", "stride", "load", "self", "state", "fold")
 _WRAPPING = ("add", "sub", "mul")
 _ON_32_BITS = ("reinterpret", "popcount", "count_leading_zeros", "count_trailing_zeros")
 _EXTREMES = {"max": float_math.maximum, "min": float_math.minimum}
@@ -64,6 +65,12 @@ def _chosen(index: Any, choices: Sequence[Any]) -> Any:
 def never() -> Any:
     """False, as LLVM can see and Halide cannot."""
     return hl.strict_float(hl.f32(1) < 0)
+
+
+def _unknown_zero(type_: Any) -> Any:
+    """Halide's simplifier knows no range for it, while its bounds inference sees one value."""
+    zero = hl.cast(type_, never())
+    return zero | (0 - zero)
 
 
 def _opaque(index: Any) -> Any:
@@ -160,7 +167,7 @@ class Translator:
         )
 
     def _translate(self, e: Expr) -> Any:
-        if e.op in ("var", "size", "scalar", "stride", "load", "self", "state", "fold"):
+        if e.op == "var" or e.op in _UNKNOWN:
             return self._outside(self, e)
         if e.op in ("const", "text"):
             type_ = "int64" if e in self._wide else e.type
@@ -191,6 +198,8 @@ class Translator:
         if e.op in ("scale", "meet"):
             vanishes = args[0] == zero if e.op == "scale" else (args[0] == zero) | (args[1] == zero)
             return hl.select(vanishes, zero, args[0] * args[1])
+        if e.op == "div" and _may_become_zero(e.args[1], self._on_gpu):
+            args = args[0], hl.select(never(), constant(1, e.type), args[1])
         if e.op == "product":
             may_fuse = self._on_gpu and self._zero is not None
             return hidden(args[0] * args[1], self._zero) if may_fuse else args[0] * args[1]
@@ -226,6 +235,13 @@ _LIKE_TORCH: dict[str, Callable[..., Any]] = {
     "pow": float_math.power,
     "mod": float_math.remainder,
 }
+
+
+def _may_become_zero(divisor: Expr, on_gpu: bool) -> bool:
+    """Halide refuses to divide by a constant 0, which a CPU's unrolled step may make of it."""
+    if divisor.op == "const":
+        return not divisor.detail
+    return not (on_gpu if divisor.variables else any(e.op in _UNKNOWN for e in walk([divisor])))
 
 
 def _are_data(operands: Sequence[Expr]) -> bool:

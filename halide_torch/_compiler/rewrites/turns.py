@@ -4,8 +4,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..ir.expr import Expr, apply, cast, const, load
-from ..ir.intervals import Span, first
+from ..ir.expr import Expr, apply, cast, const, load, select
+from ..ir.intervals import Analysis, Span, first
 from ..ir.program import (
     Box,
     Input,
@@ -272,12 +272,26 @@ def _with_one_step(program: Program, name: str) -> Program:
     if (state := program.states.get(name)) is None:
         return program
 
-    def with_position(position: Expr, value: Callable[[], Expr]) -> Callable[[Stage], Stage]:
-        def change(e: Expr) -> Expr:
-            is_read = e.op == "load" and e.detail[0] == name and e.args[state.axis] is position
-            return at(value(), e.args) if is_read else e
+    def at_the_start(stage: Stage) -> Stage:
+        """The time may be a variable of one value, as the counter of a sum over the steps is."""
+        analysis, start = Analysis(stage.ranges), Span(state.first, state.first)
+        return stage.transform(
+            lambda e: (
+                at(state.initial.values[0], e.args)
+                if is_read(e) and analysis.span(e.args[state.axis]) == start
+                else e
+            )
+        )
 
-        return lambda stage: stage.transform(change)
+    def at_either_end(e: Expr) -> Expr:
+        if not is_read(e):
+            return e
+        ends = (at(value, e.args) for value in (*state.initial.values, *step.values))
+        return simplify(select(e.args[state.axis].equals(state.first), *ends))
 
-    program = program.map(with_position(state.first, lambda: state.initial.values[0]))
-    return program.map(with_position(state.last, lambda: program.states[name].next.values[0]))
+    def is_read(e: Expr) -> bool:
+        return e.op == "load" and e.detail[0] == name
+
+    program = program.map(at_the_start)
+    step = program.states[name].next
+    return program.map(lambda stage: stage.transform(at_either_end))

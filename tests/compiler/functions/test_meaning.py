@@ -248,6 +248,27 @@ def python_floats(a):
     return lambda i: a[i] * (i * 0.1 + i / a.shape[0] + torch.where(a[i] > 0, 0.1, 0.3))
 
 
+@case(
+    "a[C] -> out[C]",
+    lambda: [randn(6), 3],
+    lambda a, G: a - a.view(G, 2).sum(1).repeat_interleave(2),
+)
+def groups_from_an_int(a, groups: int):
+    K = a.shape[0] // groups
+    totals = lang.array(groups, lambda g: lang.sum(a[g * K + k] for k in lang.range(K)))
+    return lambda c: a[c] - totals[c // K]
+
+
+@case(
+    "a[N], ids[N]:int64 -> out[K]",
+    lambda: [randn(4), tensor([1, 9, -3, 4]), 3],
+    lambda a, ids, K: torch.zeros(K).index_add(0, ids % K, a * a[ids.clamp(0, 3) // K]),
+)
+def data_divided_by_an_int(a, ids, K: int):
+    terms = lang.array(a.shape, lambda n: a[n] * a[ids[n].clamp(0, a.shape[0] - 1) // K])
+    return lang.scatter(K, ((ids[n] % K, terms[n]) for n in lang.range(a.shape[0])))
+
+
 @case("a[..., N] -> out[..., 3]", lambda: [randn(2, 5)], lambda a: a.topk(3).values)
 def every_rank_has_a_gradient(a):
     return lang.topk(a, 3)[0]
@@ -335,18 +356,39 @@ def test_against_torch(name, device):
     assert_close(results(op, moved), expected, rtol=1e-12, atol=1e-12)
 
 
-def test_nan_is_the_best_term_as_in_torch():
+def test_nan_is_the_best_term_as_in_torch(device):
     @ht.operator("a[N] -> high[]:int64, low[]:int64, top[3]:int64, bottom[3]:int64, total[]")
     def order(a):
         places = (lang.topk(a, 3, largest)[1] for largest in (True, False))
         return lang.argmax(a), lang.argmin(a), *places, lang.logsumexp(a)
 
-    for values in ([1, math.nan, -math.inf, math.nan], [-math.inf] * 4, [math.inf, 0, math.inf, 1]):
+    nan, inf = math.nan, math.inf
+    rows = (
+        [1, nan, -inf, nan],
+        [-inf] * 4,
+        [inf, 0, inf, 1],
+        [0, -0.0, 0, -0.0],
+        [nan, -nan, inf, nan],
+    )
+    for values in rows:
         a = tensor(values)
         places = [a.sort(descending=d, stable=True)[1][:3] for d in (True, False)]
         expected = a.argmax(), a.argmin(), *places, a.logsumexp(0)
-        assert_close(order(a), expected, equal_nan=True)
+        assert_close(order(a.to(device)), expected, equal_nan=True, check_device=False)
         assert_close(order.eager(a), expected, equal_nan=True)
+
+
+def test_a_divisor_that_is_known_to_be_zero(device):
+    @ht.operator("a[N, 3], b[M] -> by_zero[N], by_index[N], mean[]")
+    def quotients(a, b):
+        def by_index(n):
+            return lang.sum(a[n, k] / k for k in lang.range(3))
+
+        return lambda n: a[n, 0] / 0.0, by_index, lang.sum(b) / b.shape[0]
+
+    a, b = randn(50, 3, device=device), randn(0, device=device)
+    expected = a[:, 0] / 0, (a / torch.arange(3, device=device)).sum(1), b.mean()
+    assert_close(quotients(a, b), expected, equal_nan=True)
 
 
 def test_loops_of_no_steps():

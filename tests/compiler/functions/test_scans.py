@@ -55,6 +55,36 @@ def test_a_step_multiplies_its_state_by_a_matrix(device):
     agrees_with_eager(rnn, doubles((3, 5, 4), (4, 4)), device)
 
 
+def test_a_step_has_products_of_several_parts_of_its_state(device):
+    """The gradient of each product sums over the steps, within a turn that has only one."""
+
+    @ht.operator("y[..., T], A[N, N], h[N] -> fit[...], means[..., T, N]")
+    def kalman_filter(y, A, h):
+        (N,) = h.shape
+
+        def dot(a, b):
+            return lang.sum(a[k] * b[k] for k in lang.range(N))
+
+        def step(state, t):
+            mean, spread, fit = state
+            guess = lang.array(N, lambda i: dot(A[i], mean))
+            prior = lang.array(
+                (N, N), lambda i, j: dot(A[i], lang.array(N, lambda k: dot(spread[k], A[j])))
+            )
+            gain = lang.array(N, lambda i: dot(prior[i], h))
+            variance, error = dot(h, gain) + 1, y[t] - dot(h, guess)
+            mean = lang.array(N, lambda i: guess[i] + gain[i] * error / variance)
+            spread = lang.array((N, N), lambda i, j: prior[i, j] - gain[i] * gain[j] / variance)
+            return (mean, spread, fit - variance.log() - error**2 / variance), mean
+
+        start = lang.array(N, lambda i: 0.0), lang.array((N, N), lambda i, j: (i == j) * 1.0), 0.0
+        last, means = lang.scan(step, start, y.shape[0])
+        return last[2], means
+
+    y, A, h = doubles((3, 7), (3, 3), (3,))
+    agrees_with_eager(kalman_filter, [y, A / 3, h], device)
+
+
 def test_a_large_state_is_kept_once_for_each_chunk(device):
     arguments = delta_arguments(67, 36)  # The last chunk is short.
     agrees_with_eager(delta_rule, arguments, device)

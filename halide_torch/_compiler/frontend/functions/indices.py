@@ -9,7 +9,10 @@ from ...ir.simplify import simplify
 from .scope import Scope
 from .values import Value, as_kind, as_value
 
-_CURE = "Clamp the index, or read lang.pad(array); torch.where computes both of its sides."
+_CURES = {
+    "read": "or read lang.pad(array); torch.where computes both of its sides.",
+    "written": "and add 0 for the entries that lie outside.",
+}
 _FOLDS = {"reflect": "mirror_interior", "circular": "wrap"}
 
 
@@ -37,9 +40,10 @@ def folded(index: Value, size: Value, mode: str) -> Value:
     return Value(apply(_FOLDS.get(mode, "clamp"), place, *ends), "int64")
 
 
-def checked(scope: Scope, axis: str, index: Expr, size: Expr) -> Expr:
+def checked(scope: Scope, axis: str, index: Expr, size: Expr, use: str) -> Expr:
     """It stays inside even at points that no step visits, where a stage may still be computed."""
     low, high = whole = first(size)
+    cure = f"Clamp the index, {_CURES[use]}"
 
     def with_an_element(e: Expr) -> Expr:
         """`clamp(0, N - 1)` gives -1 for an empty axis, which no index can read anyway."""
@@ -49,26 +53,26 @@ def checked(scope: Scope, axis: str, index: Expr, size: Expr) -> Expr:
     index = simplify(transform(index, with_an_element))
     core = index.args[0] if index.op == "cast" else index
     if core.op in BOUNDARIES and [simplify(cast(INDEX, end)) for end in core.args[1:]] == [*whole]:
-        scope.require(size > 0, f"{axis} is empty, and is read.")
+        scope.require(size > 0, f"{axis} is empty, and is {use}.")
         return cast(INDEX, index)
     least, most = span = scope.extremes(index)
     if not span.bounded:
         raise IndexError(
-            f"{axis} is read at an index that has no bound. Clamp it, as in "
-            "a[ids[i].clamp(0, N - 1)], or read lang.pad(array)."
+            f"{axis} is {use} at an index that has no bound. Clamp it, as in "
+            f"a[ids[i].clamp(0, N - 1)], {_CURES[use]}"
         )
     hulls = [scope.hulls[loop.index.expr] for loop in scope.loops]
     has_steps, analysis = [simplify(each.low <= each.high) for each in hulls], Analysis({}, 1)
     if not index.data and all(analysis.proves(fact) for fact in has_steps):
         if analysis.proves(least < 0):
             raise IndexError(
-                f"{axis} is read before its start. No index counts from the end. {_CURE}"
+                f"{axis} is {use} before its start. No index counts from the end. {cure}"
             )
         if analysis.proves(most > high):
-            raise IndexError(f"{axis} is read past its end. {_CURE}")
+            raise IndexError(f"{axis} is {use} past its end. {cure}")
     scope.require(
         simplify((least >= low) & (most <= high)),
-        *(f"{axis} has", size, "elements, and is read from", least, "to", most, f"- {_CURE}"),
+        *(f"{axis} has", size, f"elements, and is {use} from", least, "to", most, f"- {cure}"),
     )
     everywhere, plain = Analysis(scope.hulls).span(index), Analysis({})
     if plain.at_most(low, everywhere.low) and plain.at_most(everywhere.high, high):

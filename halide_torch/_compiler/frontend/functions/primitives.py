@@ -67,7 +67,7 @@ def _remainder(a: Expr, b: Expr) -> Expr:
         return a % b
     if a.type == INDEX and not (a.data or b.data):  # In this form, its bounds are tight.
         return a * _sign_of(b) % (b * _sign_of(b)) * _sign_of(b)
-    return select((b < 0) & ~(a % b).equals(0), a % b + b, a % b)
+    return a % b + select((a % b).equals(0), 0, apply("min", b, 0))
 
 
 def _quotient(a: Expr, b: Expr) -> Expr:
@@ -80,7 +80,7 @@ def _quotient(a: Expr, b: Expr) -> Expr:
         return a // b
     if a.type == INDEX and not (a.data or b.data):
         return a * _sign_of(b) // (b * _sign_of(b))
-    return select((b < 0) & ~(a % b).equals(0), a // b - 1, a // b)
+    return a // b + select((a % b).equals(0), 0, apply("clamp", b, -1, 0))
 
 
 def fmod(input: Any, other: Any) -> Value:

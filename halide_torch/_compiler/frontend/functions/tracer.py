@@ -96,11 +96,11 @@ class Tracer:
                 a.equals(b), f"axis {axis} of {what} must have", b, "elements, not", a
             )
 
-    def index(self, axis: str, given: Any, size: Any) -> Value:
+    def index(self, axis: str, given: Any, size: Any, use: str = "read") -> Value:
         index = indices.as_integer(axis, given)
         if size is not None:
             self.scope.free_in([index])
-            index = indices.checked(self.scope, axis, index, as_value(size).expr)
+            index = indices.checked(self.scope, axis, index, as_value(size).expr, use)
         return Value(index, "int64")
 
     def folded(self, index: Value, size: Any, mode: str) -> Value:
@@ -138,7 +138,9 @@ class Tracer:
         self, shape: Sequence[Any], loops: Sequence[Loop], index: Index, value: Value
     ) -> Reader:
         pairs = enumerate(zip(index, shape, strict=True))
-        place = [self.index(f"axis {axis} of lang.scatter", i, n).expr for axis, (i, n) in pairs]
+        place = [
+            self.index(f"axis {d} of lang.scatter", i, n, "written").expr for d, (i, n) in pairs
+        ]
         sizes = [as_value(each).expr for each in shape]
         total = reductions.scattered(self.scope, sizes[::-1], _variables(loops), place[::-1], value)
         return lambda index: Value(at(total.expr, [i.expr for i in index[::-1]]))
