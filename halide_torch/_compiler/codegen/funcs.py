@@ -12,7 +12,7 @@ from ..binding.dtypes import halide_type
 from ..binding.hooks import loaded_together
 from ..binding.interface import Interface
 from ..ir.costs import work
-from ..ir.expr import Expr, apply, conjuncts, every, select, walk
+from ..ir.expr import Expr, apply, conjuncts, every, is_float, select, walk
 from ..ir.folds import Fold, all_ranges
 from ..ir.intervals import Span
 from ..ir.placement import Placement
@@ -207,7 +207,7 @@ class Funcs:
         # Halide finds no place to compute a fold that stands in a domain's predicate.
         late = [c for c in conjuncts(where) if any(e.op == "fold" for e in walk([c]))]
         for condition in (c for c in conjuncts(where) if c not in late):
-            domain.where(translate(condition))
+            domain.where(self._as_written(condition, translate))
         if loops.keys().isdisjoint(_mentions((*place, *values))):
             values = (_mentioning(next(iter(loops)), values[0]), *values[1:])
         index = tuple(map(translate.index, place))
@@ -221,6 +221,21 @@ class Funcs:
         written = written if combines else list(loaded_together(written, held))
         defined.func[index] = self._value(written, of_stage)
         self._unroll(defined, loops, (*place, *values, where))
+
+    def _as_written(self, condition: Expr, translate: Translator) -> Any:
+        """`where` simplifies at once, before the target has made any arithmetic strict.
+
+        A Func hides the arithmetic until then, and keeps what it shares; it cannot read its reader.
+        """
+        nodes, free = list(walk([condition])), sorted(condition.variables, key=lambda v: v.detail)
+        if self._fuses or not any(is_float(e.type) for e in nodes):
+            return translate(condition)
+        if any(e.op in ("self", "state") for e in nodes):
+            return hl.strict_float(translate(condition))
+        held = self._fresh("condition", len(free))
+        known = dict(zip(free, map(hl.Expr, held.axes), strict=True))
+        held.func[tuple(held.axes)] = self.translator(known)(condition)
+        return hl.Expr(held.func[tuple(map(translate, free))])
 
     def _unroll(self, defined: Defined, loops: Mapping[Expr, Span], roots: Sequence[Expr]) -> None:
         nodes = list(walk(roots, lambda e: e.args if e.data else ()))
