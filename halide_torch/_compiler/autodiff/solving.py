@@ -51,11 +51,12 @@ def solved(flow: Flow, estimates: Estimates, left: Container[int] = ()) -> Flow:
     flow = flow.renamed(tuple(next(names) for _ in flow.ranges))
     point = axes(len(flow.index))
     while True:
-        # An index with fewer unknowns leaves less choice, so it goes first.
+        # An index with fewer unknowns leaves less choice, so it goes first. Then the outer one
+        # does: a scan's time lies outside its state's axes, and each step must keep its own.
         pending = [
             d for d, index in enumerate(flow.index) if index is not point[d] and d not in left
         ]
-        pending.sort(key=lambda d: len(flow.index[d].variables & flow.ranges.keys()))
+        pending.sort(key=lambda d: (len(flow.index[d].variables & flow.ranges.keys()), -d))
         steps = (_step(flow, d, (next(names), next(names)), estimates) for d in pending)
         if (further := next(filter(None, steps), None)) is None:
             return flow

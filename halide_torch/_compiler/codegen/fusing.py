@@ -18,13 +18,14 @@ from ..ir.program import Program
 
 # These convert between floats inside, or are left to Halide, which would lose their NaN.
 _SPOILERS = ("pow", "mod", "sin", "cos", "lerp", "absd", "saturating_cast")
-_LARGEST_TREE = 50_000  # hl.strict_float visits a shared node once for each way to it.
+_LARGEST_TREE = 400_000  # hl.strict_float visits a shared node once for each way to it.
+_COPIES = {"result": 0, "exp": 24, "torch_exp": 24, "sigmoid": 50, "tanh": 110}  # Ways to operands.
 
 
 def gains_from_fusing(program: Program, target: Any) -> bool:
     stages, sizes = program.every_stage(), dict[Expr, float]()
     for e in walk(e for stage in stages for e in stage.expressions()):
-        copies = 0 if e.op == "result" else 1 if work(e) <= 1 else 4
+        copies = _COPIES.get(e.op, 1 if work(e) <= 1 else 4)
         sizes[e] = 1 + work(e) + copies * sum(sizes[arg] for arg in e.args)
     floats = [e for e in sizes if is_float(e.type)]
     return (

@@ -29,6 +29,12 @@ def _with_indices(stage: Stage, change: Callable[[str | None, int, Expr], Expr])
     return stage
 
 
+def _times(program: Program) -> set[Span]:
+    """The positions before each scan's steps, and those after. Loops over them must line up."""
+    steps = {state.steps for state in program.states.values()}
+    return steps | {Span(*(simplify(end + 1) for end in span)) for span in steps}
+
+
 def with_boxes(program: Program, pinned: Span = ANYWHERE) -> Program:
     """Gives each stage the box that its readers need, and clamps each index that comes from data.
 
@@ -62,9 +68,19 @@ def with_boxes(program: Program, pinned: Span = ANYWHERE) -> Program:
             boxes[name] = tuple(map(plain.union, boxes.get(name, box), box))
         return stage
 
+    def box_of(name: str, stage: Stage) -> Box:
+        """A scan's readers stay within its steps, whether or not that can be proven."""
+        if name not in timed:
+            return boxes[name]
+        return tuple(
+            had if had in times and plain.union(had, need) != had else need
+            for had, need in zip(stage.box, boxes[name], strict=True)
+        )
+
+    times, timed = _times(program), program.downstream(program.states)
     program = program.with_roots(visit)
     stages = {
-        name: visit(replace(stage, box=boxes[name]))
+        name: visit(replace(stage, box=box_of(name, stage)))
         for name, stage in reversed(list(program.stages.items()))
     }
     return replace(program, stages=dict(reversed(stages.items())))
@@ -139,8 +155,7 @@ def confined(program: Program) -> Program:
     """
     if program.confined:
         return program
-    plain = Analysis({}, 1)
-    times = {state.steps for state in program.states.values()}  # Their loops must line up.
+    plain, times = Analysis({}, 1), _times(program)
 
     def confine(stage: Stage) -> Stage:
         if not all(span.bounded for span in stage.box):

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 import halide_torch as ht
@@ -83,6 +84,66 @@ def test_a_step_has_products_of_several_parts_of_its_state(device):
 
     y, A, h = doubles((3, 7), (3, 3), (3,))
     agrees_with_eager(kalman_filter, [y, A / 3, h], device)
+
+
+def test_a_step_reads_its_state_at_its_own_index(device):
+    @ht.operator("a[N, N] -> lower[N, N]")
+    def cholesky(a):
+        def step(rest, j):
+            column = lang.array(a.shape[0], lambda i: (rest[i, j] / rest[j, j].sqrt()) * (i >= j))
+            return lang.array(a.shape, lambda i, k: rest[i, k] - column[i] * column[k]), column
+
+        columns = lang.scan(step, a, a.shape[0])[1]
+        return lambda i, j: columns[j, i]
+
+    (root,) = doubles((4, 9))
+    assert_close(cholesky((root @ root.T).to(device)).cpu(), torch.linalg.cholesky(root @ root.T))
+    agrees_with_eager(cholesky, [root @ root.T], device)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_outputs_that_are_read_at_other_times(reverse, device):
+    """Nothing shows that the scan has a step, so the ranges of these reads seem to pass its end."""
+
+    @ht.operator("a[..., T], W[3, 3] -> out[..., T]")
+    def delayed(a, W, extra: int):
+        def step(h, t):
+            def unit(i):
+                return (
+                    lang.sum(W[i, j] * h[j // 2] for j in lang.range(3)) + lang.pad(a)[t]
+                ).tanh()
+
+            return (lang.array(3, unit),) * 2
+
+        h = lang.scan(step, W[0], a.shape[0] + extra, reverse)[1]
+        return lambda t: lang.pad(h)[t - 1, 0] * h[t % extra, 1] + h[t + extra, 2]
+
+    agrees_with_eager(delayed, [*doubles((2, 7), (3, 3)), 3], device)
+
+
+def test_a_choice_by_an_exponential_in_float32(device):
+    """It becomes a loop's condition, which Halide would simplify as if floats did not round."""
+
+    @ht.operator("q[T, D], k[T, D], v[T, E], gates[T, 2] -> out[T, E]")
+    def matrix_lstm(q, k, v, gates):
+        (T, D), E = q.shape, v.shape[1]
+
+        def step(state, t):
+            memory, keys, level = state
+            kept = level + F.logsigmoid(gates[t, 0])
+            level = kept.maximum(gates[t, 1])
+            old, new = (kept - level).exp(), (gates[t, 1] - level).exp()
+            memory = lang.array((D, E), lambda d, e: old * memory[d, e] + new * k[t, d] * v[t, e])
+            keys = lang.array(D, lambda d: old * keys[d] + new * k[t, d])
+            scale = lang.sum(keys[d] * q[t, d] for d in lang.range(D)).abs().maximum((-level).exp())
+            out = lang.array(E, lambda e: lang.sum(memory[d, e] * q[t, d] for d in lang.range(D)))
+            return (memory, keys, level), lang.array(E, lambda e: out[e] / scale)
+
+        start = lang.array((D, E), lambda d, e: 0.0), lang.array(D, lambda d: 0.0), 0.0
+        return lang.scan(step, start, T)[1]
+
+    arguments = [torch.randn(40, width) for width in (3, 3, 4, 2)]
+    agrees_with_eager(matrix_lstm, arguments, device, rtol=1e-3, atol=1e-3)
 
 
 def test_a_large_state_is_kept_once_for_each_chunk(device):
