@@ -61,7 +61,7 @@ def hypot(input: Any, other: Any) -> Any:
 
 def lerp(input: Any, end: Any, weight: Any) -> Value:
     gap, near = as_value(end) - input, absolute(weight) < 0.5
-    return where(near, input, end) + where(near, weight, as_value(weight) - 1) * gap
+    return as_value(where(near, input, end) + where(near, weight, as_value(weight) - 1) * gap)
 
 
 def nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Value:
