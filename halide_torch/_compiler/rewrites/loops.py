@@ -197,11 +197,11 @@ class _Planner:
         if nest.banded or not (setting.derived or self._machine.gpu):
             return []
         room = max(self._tensors / 2, _BAND_ON_A_GPU) if self._machine.gpu else _BAND
+        huge = {n for n, s in program.stages.items() if dwarfs_the_tensors(s, program, sizes)}
         tables = {
             name
             for name, stage in program.stages.items()
-            if dwarfs_the_tensors(stage, program, sizes)
-            or (nest.in_a_table and sizes.points(stage.box) > 2 * room)
+            if name in huge or (nest.in_a_table and sizes.points(stage.box) > 2 * room)
         } - tables_in_segments(program)
         costly: dict[Box, list[str]] = collections.defaultdict(list)
         for name, stage in program.stages.items():
@@ -226,7 +226,9 @@ class _Planner:
                 if sizes.most(box[d]) <= length:
                     continue
                 cut = Cut(program, box[d], self._turns(box[d], 1 << int(math.log2(length)), False))
-                after = cut.follow(alignment, places, lambda _: True, tables)
+                # A sum of a tensor's size is kept, or the table would be computed again for it.
+                never_kept = tables - (alignment.sums.keys() - huge)
+                after = cut.follow(alignment, places, lambda _: True, never_kept)
                 if cut.has_results:
                     return self._assembled(
                         cut, alignment, after, nest, replace(nest, banded=is_last, in_a_table=True)

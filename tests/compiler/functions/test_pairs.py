@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import halide_torch as ht
+from benchmarks.recurrences import attention
 from halide_torch import lang
 
 from .comparing import doubles, passes
@@ -88,3 +89,9 @@ def test_a_long_extreme_finds_every_winner(kind, device):
     ours, expected = passes(extremes, [x, y], device), passes(dense_extremes, [x, y], "cpu")
     count = 3 if kind == "not a number" else 4  # Torch's NaN has no winner, so all get 0 / 0.
     assert_close(ours[:count], expected[:count], equal_nan=True)
+
+
+def test_long_attention_passes_over_its_table_once_in_backward():
+    q, k, v = (torch.empty(4, 16384, 64) for _ in "qkv")
+    backward = ht.explain(attention, q, k, v).partition("(backward")[2]
+    assert backward.count("256 turns") == 1
