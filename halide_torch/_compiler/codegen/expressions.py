@@ -30,7 +30,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "shift_right": operator.rshift,
     "mux": lambda index, *choices: _chosen(index, choices),
     "promise": hl.unsafe_promise_clamped,
-    "hidden": lambda value: value + _unknown_zero(value.type()),
+    "hidden": lambda value: value + _opaque_zero(value.type()),
     "guard": lambda condition: condition,
     **dict.fromkeys(("total", "rounded"), lambda value: value),
     "scatter_gather": lambda *values: hl.gather(list(values)),
@@ -67,7 +67,7 @@ def never() -> Any:
     return hl.strict_float(hl.f32(1) < 0)
 
 
-def _unknown_zero(type_: Any) -> Any:
+def _opaque_zero(type_: Any) -> Any:
     """Halide's simplifier knows no range for it, while its bounds inference sees one value."""
     zero = hl.cast(type_, never())
     return zero | (0 - zero)
@@ -241,7 +241,9 @@ def _may_become_zero(divisor: Expr, on_gpu: bool) -> bool:
     """Halide refuses to divide by a constant 0, which a CPU's unrolled step may make of it."""
     if divisor.op == "const":
         return not divisor.detail
-    return not (on_gpu if divisor.variables else any(e.op in _UNKNOWN for e in walk([divisor])))
+    if divisor.variables:
+        return not on_gpu
+    return not any(e.op in _UNKNOWN for e in walk([divisor]))
 
 
 def _are_data(operands: Sequence[Expr]) -> bool:

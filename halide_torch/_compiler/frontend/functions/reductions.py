@@ -66,7 +66,8 @@ def best(
     if is_held and nan_wins and count == len(loops) == 1 and _is_even(scope, loops):
         return _first_best(scope, loops[0], term, key, largest)
     is_ranked = count > 1 and is_float(key.kind)
-    compared = _ranked(cast(key.kind, key.expr), largest) if is_ranked else cast(key.kind, key.expr)
+    plain = cast(key.kind, key.expr)
+    compared = _ranked(plain, largest) if is_ranked else plain
     candidate, width = (compared, *loops), 1 + len(loops)
     before = [simplify(scope.hulls[v].low - 1) for v in loops]  # Marks a slot that is still empty.
     slots = [
@@ -86,7 +87,7 @@ def best(
                 select(beats[rank - 1], slots[rank - 1][i], candidate[i]) if rank else candidate[i]
             )
             values.append(select(beats[rank], new, kept))
-    empty = const(limits(compared.type)[1] if is_ranked else 0, compared.type)
+    empty = identity("min", compared.type) if is_ranked else const(0, compared.type)
     initial = (empty, *before) * count
     found = scope.updated(caller, (), initial, loops, (), tuple(values))
 
