@@ -1,5 +1,6 @@
 #include "kernel.h"
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 
@@ -36,15 +37,28 @@ void record_error(void*, const char* message) {
   text.erase(text.find_last_not_of(" \n") + 1);
 }
 
+constexpr int kMostPieces = 512;
+
 // A second pool would fight OpenMP's spinning threads for the cores.
 int run_on_torch_threads(void* context, halide_task_t task, int first, int count,
                          uint8_t* closure) {
   if (count == 1) return task(context, first, closure);
   std::atomic<int> status{0};
-  const bool ran = parallel_for(count, 1, [&, log = current_log](int64_t begin, int64_t end) {
-    const LogScope scope(log);
-    for (int64_t i = begin; i < end && status.load(std::memory_order_relaxed) == 0; ++i) {
+  std::atomic<bool> taken[kMostPieces] = {};
+  const int64_t pieces = std::min(count, kMostPieces);
+  const auto take = [&](int64_t piece) {
+    if (taken[piece].exchange(true, std::memory_order_relaxed)) return false;
+    const int64_t end = (piece + 1) * count / pieces;
+    for (int64_t i = piece * count / pieces; i < end && status == 0; ++i) {
       if (const int failure = task(context, first + static_cast<int>(i), closure)) status = failure;
+    }
+    return true;
+  };
+  const bool ran = parallel_for(pieces, 1, [&, log = current_log](int64_t begin, int64_t end) {
+    const LogScope scope(log);
+    for (int64_t piece = begin; piece < end; ++piece) take(piece);
+    // Cores differ in speed, so one that is done works backwards through its neighbour's share.
+    for (int64_t back = 1; take((begin - back + pieces) % pieces); ++back) {
     }
   });
   return ran ? status.load() : halide_error_code_generic_error;
