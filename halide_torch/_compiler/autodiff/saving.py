@@ -14,6 +14,7 @@ from ..ir.scans import scans_of, step_of
 from ..ir.widths import Widths
 from .gradients import gradients
 from .searches import with_searches, worth_narrowing
+from .shifts import with_shifts_detached
 from .ties import is_extreme
 
 _WORTH_KEEPING = 48  # Operations for each element.
@@ -34,6 +35,7 @@ def worth_saving(
 ) -> tuple[Saved, ...]:
     """Those that the gradients for `mask` would read."""
     estimates, candidates = Estimates.of_class(program, (), typical), list[Saved]()
+    program = with_shifts_detached(program)
     program = with_searches(program, worth_narrowing(program, estimates, typical))
     boxes = [*(program.inputs[t.name].box for t in spec.tensors), *(o.box for o in program.outputs)]
     names: dict[Span, str] = {}

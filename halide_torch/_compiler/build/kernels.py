@@ -24,6 +24,7 @@ from ..._spec.sizes import ANY, Constants, SizeClass
 from ..autodiff.derivatives import derivative
 from ..autodiff.saving import with_saved_outputs, worth_saving
 from ..autodiff.searches import search_name, with_searches, worth_narrowing
+from ..autodiff.shifts import with_shifts_detached
 from ..autodiff.ties import with_repeatable_terms
 from ..binding import dtypes, targets
 from ..binding.interface import Interface
@@ -101,11 +102,12 @@ class KernelRequest:
     def to_schedule(self, written: Program) -> tuple[Program, Setting]:
         """Its own Program, from the generator's; and what the scheduler is to go by."""
         spec, (_, path, dtype, _) = self.declaration.spec.saving(self.saved), self.kernel
-        written = self._narrowed(written) if self.derived or self.saved else written
+        differentiated = len(written.outputs) if self.derived or self.saved else 0
+        written = self._narrowed(with_shifts_detached(written)) if differentiated else written
         written = with_constants(with_saved_outputs(written, self.saved), dict(self.constants))
         if not spec.pointwise:
             written = with_short_expressions(with_tables_in_segments(written))
-            written = with_repeatable_terms(written, self.derived or bool(self.saved))
+            written = with_repeatable_terms(written, written.outputs[:differentiated])
         estimates = Estimates.of_class(written, self.size_class, dict(self.typical))
         machine = pipelines.machine_of(self.target(), dtype)
         most = {size(symbol): float(high) for symbol, _, high in self.size_class if high < ANY}

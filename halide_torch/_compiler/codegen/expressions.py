@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import halide as hl
 
@@ -15,7 +15,8 @@ from ..ir.expr import BOUNDARIES, INDEX, Expr, bits, is_float, limits, walk
 from ..ir.magnitudes import is_exact
 from ..ir.tameness import is_tame
 from . import float_math, vector_math
-from .fusing import hidden
+
+Outside: TypeAlias = Callable[["Translator", Expr], Any]
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "mod", "lt", "le", "eq")},
@@ -31,6 +32,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "mux": lambda index, *choices: _chosen(index, choices),
     "promise": hl.unsafe_promise_clamped,
     "hidden": lambda value: value + _opaque_zero(value.type()),
+    "opaque": lambda value: _opaque(value),
     "guard": lambda condition: condition,
     **dict.fromkeys(("total", "rounded"), lambda value: value),
     "scatter_gather": lambda *values: hl.gather(list(values)),
@@ -65,6 +67,12 @@ def _chosen(index: Any, choices: Sequence[Any]) -> Any:
 def never() -> Any:
     """False, as LLVM can see and Halide cannot."""
     return hl.strict_float(hl.f32(1) < 0)
+
+
+def hidden(value: Any, zero: Any) -> Any:
+    """The same float, of which LLVM knows nothing."""
+    word = hl.Int(value.type().bits())
+    return hl.reinterpret(value.type(), hl.reinterpret(word, value) ^ hl.cast(word, zero))
 
 
 def _opaque_zero(type_: Any) -> Any:
@@ -123,33 +131,32 @@ class Translator:
     """`outside` translates whatever is not arithmetic: variables, reads and folds.
 
     The `wide` nodes are computed in 64 bits, though their type has 32. A `zero` is one that LLVM
-    cannot see. On a CPU, it means that the target is not strict: see fusing.py.
+    cannot see.
     """
 
     def __init__(
         self,
         known: Mapping[Expr, Any],
-        outside: Callable[["Translator", Expr], Any],
+        outside: Outside,
         wide: Container[Expr] = (),
         zero: Any = None,
         on_gpu: bool = False,
     ) -> None:
         self._done, self._outside, self._wide = dict(known), outside, wide
-        self._zero, self._on_gpu, self._fuses = zero, on_gpu, zero is not None and not on_gpu
+        self._zero, self._on_gpu = zero, on_gpu
 
     def __call__(self, root: Expr) -> Any:
         """In its own type."""
-        value = self._strict(root)
+        value = self.value(root)
         return hl.cast(halide_type(root.type), value) if root in self._wide else value
 
     def index(self, root: Expr) -> Any:
         """One that is too large stays too large for any buffer, so that Halide reports it."""
-        value = self._strict(root)
+        value = self.value(root)
         return hl.i32(hl.clamp(value, 2 - 2**31, 2**31 - 2)) if root in self._wide else value
 
-    def _strict(self, root: Expr) -> Any:
-        value = self.value(root)
-        return hl.strict_float(value) if self._fuses else value
+    def running_sum(self, root: Expr) -> Any:
+        return self(root)
 
     def value(self, root: Expr) -> Any:
         for e in walk([root], self._operands):
@@ -193,6 +200,9 @@ class Translator:
         value = _integer(e, "int64" if bits(e.type) == 32 else e.type, args)
         return value if e in self._wide else hl.cast(halide_type(e.type), value)
 
+    def _hide(self, value: Any) -> Any:
+        return value if self._zero is None else hidden(value, self._zero)
+
     def _float(self, e: Expr, *args: Any) -> Any:
         zero = constant(0, e.type)
         if e.op in ("scale", "meet"):
@@ -201,16 +211,13 @@ class Translator:
         if e.op == "div" and _may_become_zero(e.args[1], self._on_gpu):
             args = args[0], hl.select(never(), constant(1, e.type), args[1])
         if e.op == "product":
-            may_fuse = self._on_gpu and self._zero is not None
-            return hidden(args[0] * args[1], self._zero) if may_fuse else args[0] * args[1]
-        if e.op == "cast" and self._fuses and is_float(e.args[0].type):
-            return hidden(hl.cast(zero.type(), args[0]), self._zero)
+            return self._hide(args[0] * args[1]) if self._on_gpu else args[0] * args[1]
         if e.op in ("promise", "detach"):
             return args[0]
         if e.op in ("log1p", "expm1", "erf"):
             return getattr(float_math, e.op)(*args)
         if e.op in vector_math.FUNCTIONS and e.type == "float32" and not self._on_gpu:
-            return vector_math.FUNCTIONS[e.op](*args)
+            return vector_math.FUNCTIONS[e.op](args[0], vector_math.multiply_add)
         if (op := e.op.removeprefix("torch_")) in _EXTREMES and (op == e.op or _are_data(e.args)):
             # A constant goes second, where it needs no test for NaN.
             (_, a), (last, b) = sorted(zip(e.args, args, strict=True), key=_is_number)
@@ -223,17 +230,17 @@ class Translator:
         if e.op in ("exp", "log", "pow", "mod"):
             args = tuple(hl.f32(arg) if bits(e.type) == 16 else arg for arg in args)
             known = e.args[-1].detail if e.args[-1].op == "const" else None
-            return hl.cast(zero.type(), _LIKE_TORCH[e.op](*args, known))
+            return hl.cast(zero.type(), _LIKE_TORCH[e.op](*args, known, self._hide))
         if e.op == "abs" and bits(e.type) > 16:
             return magnitude(args[0])
         return _plain(e.op, e.type, *args)
 
 
 _LIKE_TORCH: dict[str, Callable[..., Any]] = {
-    "exp": lambda x, _: exp(x),
-    "log": lambda x, _: log(x),
+    "exp": lambda x, *_: exp(x),
+    "log": lambda x, *_: log(x),
     "pow": float_math.power,
-    "mod": float_math.remainder,
+    "mod": lambda a, b, known, _: float_math.remainder(a, b, known),
 }
 
 

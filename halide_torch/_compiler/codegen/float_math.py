@@ -1,7 +1,7 @@
 """Float functions with torch's values, where Halide's own lose NaN, infinities or precision."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import halide as hl
@@ -40,7 +40,7 @@ def _source_type(e: Expr) -> str:
     return e.args[0].type if e.op == "cast" else e.type
 
 
-def power(base: Any, exponent: Any, known: float | None) -> Any:
+def power(base: Any, exponent: Any, known: float | None, hide: Callable[[Any], Any]) -> Any:
     """`known` is the exponent, if it is a constant. Torch has the same special cases."""
     if known in (0.5, -0.5, 1, -1, 2, -2, 3):
         assert known
@@ -50,7 +50,7 @@ def power(base: Any, exponent: Any, known: float | None) -> Any:
         return hl.pow(base, exponent)
     size, is_whole = magnitude(base), hl.floor(exponent) == exponent
     is_odd = is_whole & hl.logical_not(hl.floor(exponent * 0.5) * 2 == exponent)
-    value = hl.f32(_exp2(hl.f64(exponent) * _log2(hl.f64(size))))
+    value = hide(hl.f32(_exp2(hide(hl.f64(exponent)) * _log2(hide(hl.f64(size))))))
     value = hl.select(size == 1, 1, value)
     value = hl.select(is_odd & (hl.reinterpret(hl.Int(32), base) < 0), value * -1, value)
     has_no_root = (base < 0) & (size < math.inf) & hl.logical_not(is_whole)

@@ -20,8 +20,8 @@ from ..ir.program import Extern, Program, Stage, own
 from ..ir.simplify import constant_of
 from ..ir.stages import stages_of
 from ..ir.widths import Widths
-from .expressions import Translator
-from .fusing import fused, hidden, products_in
+from .expressions import Translator, hidden
+from .fusing import Fuser, FusingTranslator
 
 GUARD_PREFIX = "halide_torch_guard_"
 _MOST_UNROLLED = 400  # Operations, over all the copies.
@@ -37,7 +37,7 @@ class Defined:
 
 
 class Funcs:
-    """`inputs` gives each input's value at an index. A CPU's `zero` lets it fuse; see fusing.py."""
+    """`inputs` gives each input's value at an index."""
 
     def __init__(
         self,
@@ -46,14 +46,14 @@ class Funcs:
         inputs: Mapping[str, Callable[[tuple[Any, ...]], Any]],
         widths: Widths,
         on_gpu: bool,
-        zero: Any = None,
+        fuser: Fuser | None = None,
     ) -> None:
         self.program, self._interface, self._inputs = program, interface, inputs
         self.stages: dict[str, Defined] = {}
         self._widths, self._wide = widths, set[Expr]()
         self._still = set[Expr]()  # The current stage's variables that have one value.
         self._numbers, self._placement, self._on_gpu = itertools.count(), _PLAIN, on_gpu
-        self._zero, self._fuses = self._unknown_zero() if on_gpu else zero, zero is not None
+        self._zero, self._fuser = self._unknown_zero() if on_gpu else None, fuser
 
     def define_stages(
         self, stores: Mapping[str, Callable[[Any], Any]], placements: Mapping[str, Placement]
@@ -67,7 +67,9 @@ class Funcs:
             self._wide = wide | {e for e in self._wide if not e.variables}
             self.stages[name] = self._define(stage, stores.get(name, lambda value: value))
 
-    def translator(self, known: Mapping[Expr, Any], updated: Any = None) -> Translator:
+    def translator(
+        self, known: Mapping[Expr, Any], updated: Any = None, counters: Collection[Expr] = ()
+    ) -> Translator:
         def outside(translate: Translator, e: Expr) -> Any:
             if e.op in ("size", "scalar", "stride"):
                 return self._interface.value_of(e)
@@ -80,6 +82,8 @@ class Funcs:
                 return self._read_by_each_thread(e, index)
             return self._read(e, index)
 
+        if self._fuser:
+            return FusingTranslator(known, outside, self._wide, self._fuser, counters)
         return Translator(known, outside, self._wide, self._zero, self._on_gpu)
 
     def _read(self, e: Expr, index: Sequence[Any]) -> Any:
@@ -113,8 +117,7 @@ class Funcs:
         if stage.extern:
             self._define_extern(defined, stage, stage.extern)
             return defined
-        translate = self.translator(known)
-        values = [self._root(value, translate, fewest=2) for value in stage.values]
+        values = map(self.translator(known), stage.values)
         defined.func[tuple(defined.axes)] = self._value([*map(store, values)], not stage.update)
         if update := stage.update:
             loops = dict(zip(update.counters, update.loops, strict=True))
@@ -129,19 +132,6 @@ class Funcs:
                 of_stage=True,
             )
         return defined
-
-    def _root(
-        self,
-        e: Expr,
-        translate: Translator,
-        fewest: int = 1,
-        hides: bool = True,
-        counters: Collection[Expr] = (),
-    ) -> Any:
-        if not self._fuses or products_in(e) < fewest:
-            return translate(e)
-        value = fused(e, translate, self._zero, counters)
-        return hidden(value, self._zero) if hides else value
 
     def _value(self, values: list[Any], has_tail: bool) -> Any:
         if has_tail and not self._placement.masks_its_tail:  # Halide cannot mask a promise.
@@ -162,8 +152,9 @@ class Funcs:
             defined, known, fold.loops, free, fold.assigned(), fold.where, bool(fold.combine)
         )
         results = _components(defined.func, list(map(translate, free)))
-        are_fused = (self._fuses and fold.combine and products_in(v) for v in fold.assigned())
-        return [hidden(r, self._zero) if f else r for r, f in zip(results, are_fused, strict=True)]
+        if self._fuser and fold.combine == "add":
+            return [hidden(r, self._fuser.zero) if r.type().is_float() else r for r in results]
+        return results
 
     def _across_lanes(self, fold: Fold, free: Sequence[Expr]) -> Any:
         """Halves the vector until the first lane has the result. LLVM keeps it in registers."""
@@ -203,7 +194,7 @@ class Funcs:
         domain = hl.RDom(list(map(hl.Range, lows, defined.extents)), f"r{next(self._numbers)}")
         defined.counters = [domain[number] for number in range(len(loops))]
         known = known | dict(zip(loops, map(hl.Expr, defined.counters), strict=True))
-        translate = self.translator(known, defined.func)
+        translate = self.translator(known, defined.func, loops)
         # Halide finds no place to compute a fold that stands in a domain's predicate.
         late = [c for c in conjuncts(where) if any(e.op == "fold" for e in walk([c]))]
         for condition in (c for c in conjuncts(where) if c not in late):
@@ -211,9 +202,9 @@ class Funcs:
         if loops.keys().isdisjoint(_mentions((*place, *values))):
             values = (_mentioning(next(iter(loops)), values[0]), *values[1:])
         index = tuple(map(translate.index, place))
-        written = [
-            self._root(v, translate, hides=of_stage or not combines, counters=loops) for v in values
-        ]
+        written = list(
+            map(translate.running_sum if combines and not of_stage else translate, values)
+        )
         held = _components(defined.func, index)
         if late:
             holds = translate(every(late))
@@ -228,7 +219,7 @@ class Funcs:
         A Func hides the arithmetic until then, and keeps what it shares; it cannot read its reader.
         """
         nodes, free = list(walk([condition])), sorted(condition.variables, key=lambda v: v.detail)
-        if self._fuses or not any(is_float(e.type) for e in nodes):
+        if self._fuser or not any(is_float(e.type) for e in nodes):
             return translate(condition)
         if any(e.op in ("self", "state") for e in nodes):
             return hl.strict_float(translate(condition))

@@ -1,100 +1,204 @@
 """Fused multiply-add on a CPU, which Halide gives only to arithmetic that is not strict.
 
-So the target is not strict, and every definition is, but for a sum of products at its root. LLVM
-takes it that such a sum is never NaN, and likewise a conversion between floats. Their results pass
-through a zero that it cannot see, so that no test of them is dropped.
+So the target is not strict, and every definition is, but for a Func that multiplies and adds. LLVM
+takes it that its result is never NaN, and likewise a conversion between floats. So these pass
+through a zero that it cannot see, before they are tested or stored.
 """
 
+import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container, Mapping
 from typing import Any
 
 import halide as hl
 import numpy as np
 
 from ..ir.costs import work
-from ..ir.expr import Expr, bits, const, is_float, walk
+from ..ir.expr import AS_WRITTEN, Expr, bits, const, is_const, is_float, walk
 from ..ir.program import Program
+from . import vector_math
+from .expressions import Outside, Translator
 
-# These convert between floats inside, or are left to Halide, which would lose their NaN.
-_SPOILERS = ("pow", "mod", "sin", "cos", "lerp", "absd", "saturating_cast")
+_SPOILERS = ("absd", "saturating_cast")  # These are left to Halide, which would lose their NaN.
+_CONVERTING = ("pow", "mod", "sin", "cos")  # Between floats, inside.
+_LONG = (*vector_math.FUNCTIONS, *_CONVERTING, "log", "log1p", "expm1", "erf")
 _LARGEST_TREE = 400_000  # hl.strict_float visits a shared node once for each way to it.
-_COPIES = {"result": 0, "exp": 24, "torch_exp": 24, "sigmoid": 50, "tanh": 110}  # Ways to operands.
+_COPIES = {"div": 1, "sqrt": 1, "lerp": 1.5, "scale": 2}  # Ways to its operands.
+_PRODUCTS = ("mul", "scale", "meet")
+_PLAIN_FACTORS = ("const", "scalar", "load", "self", "state", "result", "add", "sub", "mul", "lerp")
+_ZEROS = np.zeros(2, np.int32)
 
 
 def gains_from_fusing(program: Program, target: Any) -> bool:
     stages, sizes = program.every_stage(), dict[Expr, float]()
     for e in walk(e for stage in stages for e in stage.expressions()):
-        copies = _COPIES.get(e.op, 1 if work(e) <= 1 else 4)
-        sizes[e] = 1 + work(e) + copies * sum(sizes[arg] for arg in e.args)
+        copies = 1 if work(e) <= 1 or e.op in _LONG else _COPIES.get(e.op, 3)
+        sizes[e] = 1 if e.op == "result" else 1 + copies * sum(sizes[arg] for arg in e.args)
     floats = [e for e in sizes if is_float(e.type)]
     return (
         target.has_feature(hl.TargetFeature.FMA)
-        and any(map(_is_product, floats))
+        and any(e.op in (*_PRODUCTS, "lerp", *vector_math.FUNCTIONS) for e in floats)
         and max(sizes.values()) <= _LARGEST_TREE
         and not any(stage.extern for stage in stages)
-        and not any(e.op in _SPOILERS or "fast_" in e.op or bits(e.type) < 32 for e in floats)
+        and not any(map(_spoils, floats))
     )
 
 
+def _spoils(e: Expr) -> bool:
+    mixed = e.op == "lerp" and e.args[2].type != e.type
+    return e.op in _SPOILERS or "fast_" in e.op or bits(e.type) < 32 or mixed
+
+
+def _is_ordinary(e: Expr) -> bool:
+    """Halide and LLVM would fold a constant 0 or infinity, whatever the other operand is."""
+    return e.op != "const" or 0 < abs(e.detail) < math.inf
+
+
 def _is_product(e: Expr) -> bool:
-    """Halide would fold a product with a constant 0 or infinity, whatever the other factor is."""
-    if e.op not in ("mul", "scale", "meet") or not is_float(e.type):
-        return False
-    choices = walk(e.args, lambda each: each.args[1:] if each.op in ("select", "mux") else ())
-    return all(0 < abs(c.detail) < math.inf for c in choices if c.op == "const")
+    return e.op in _PRODUCTS and all(map(_is_ordinary, e.args))
 
 
-def _terms(e: Expr) -> list[tuple[str, Expr]]:
-    """Of a chain of sums, in order, each with the operation that takes it in."""
-    if e.op == "add" and e.args[0].op == "state" and is_float(e.type):  # A sum's order is ours.
-        return [("add", e.args[0]), *_terms(e.args[1])]
-    terms = []
-    while e.op in ("add", "sub") and is_float(e.type):
-        terms.append((e.op, e.args[1]))
-        e = e.args[0]
-    return [("add", e), *reversed(terms)]
+def _factors_in(e: Expr) -> set[Expr]:
+    factors = walk([e], lambda each: each.args if each.op in (*_PRODUCTS, "product") else ())
+    return {factor for factor in factors if not is_const(factor, -1)}
 
 
-def products_in(e: Expr) -> int:
-    """Those at its root that can be fused. Halide would cancel equal terms, or gather them."""
-    terms = [term for _, term in _terms(e)]
-    leaves = [leaf for t in terms for leaf in ({*t.args} if _is_product(t) else [t])]
-    is_plain = len(set(leaves)) == len(leaves) and all(t.op != "const" for t in terms)
-    return sum(map(_is_product, terms)) if len(terms) > 1 and is_plain else 0
+def _as_a_func(function: Callable[..., Any], count: int, type_: Any) -> Callable[..., Any]:
+    """`hl.strict_float` stops at a Func, which Halide inlines later. Its arguments must be ints."""
+    shifts, whole = range(0, type_.bits(), 32), hl.UInt(type_.bits())
+    func, words = hl.Func(), [[hl.Var() for _ in shifts] for _ in range(count)]
+
+    def joined(parts: list[Any]) -> Any:
+        placed = (hl.cast(whole, hl.u32(p)) << s for p, s in zip(parts, shifts, strict=True))
+        return hl.reinterpret(type_, functools.reduce(hl.Expr.__or__, placed))
+
+    def call(*values: Any) -> Any:
+        parts = (hl.u32(hl.reinterpret(whole, value) >> s) for value in values for s in shifts)
+        return hl.Expr(func[tuple(hl.reinterpret(hl.Int(32), part) for part in parts)])
+
+    func[tuple(word for each in words for word in each)] = function(*map(joined, words))
+    return call
 
 
-def fused(e: Expr, strict: Callable[[Expr], Any], zero: Any, counters: Collection[Expr]) -> Any:
-    def masked(value: Expr, by: Expr) -> Any:
-        """LLVM would jump on a test that all lanes share, so each lane gets a 0 of its own."""
-        lanes = sum(map(strict, sorted(value.variables - {*counters}, key=lambda v: v.order)), zero)
-        word = hl.cast(hl.Int(bits(by.type)), zero & lanes)
-        vanishes = hl.strict_float(strict(by) == hl.reinterpret(strict(by).type(), word))
-        return hl.select(vanishes, strict(const(0, value.type)), strict(value))
+class Fuser:
+    """What the definitions of one pipeline share."""
 
-    def product(op: str, a: Expr, b: Expr) -> Any:
-        """A mask goes on the other factor, so that the product is a plain one."""
-        return (masked(a, b) if op == "meet" else strict(a)) * (
-            strict(b) if op == "mul" else masked(b, a)
+    def __init__(self) -> None:
+        # Its index is strict, which turns LLVM's global assumptions off.
+        index = hl.select(hl.strict_float(hl.f32(1) < 0), 1, 0)
+        self.zero = hl.Buffer(_ZEROS, "halide_torch_zeros")[index]
+        self._funcs: dict[object, Callable[..., Any]] = {}
+
+    def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
+        return self.call(a.type().bits(), lambda a, b, c: a * b + c, a, b, c)
+
+    def call(self, key: object, function: Callable[..., Any], *values: Any) -> Any:
+        if key not in self._funcs:
+            self._funcs[key] = _as_a_func(function, len(values), values[0].type())
+        return self._funcs[key](*values)
+
+
+class FusingTranslator(Translator):
+    """The `counters` are variables that a vector's lanes share."""
+
+    def __init__(
+        self,
+        known: Mapping[Expr, Any],
+        outside: Outside,
+        wide: Container[Expr],
+        fuser: Fuser,
+        counters: Collection[Expr],
+    ) -> None:
+        super().__init__(known, outside, wide, fuser.zero)
+        self._fuser, self._counters = fuser, counters
+        self._loose: dict[Expr, Any] = {}  # Values that LLVM trusts, before they are hidden.
+        self._in_sums: dict[Expr, set[Expr]] = {}  # The factors of their terms.
+
+    def __call__(self, root: Expr) -> Any:
+        return hl.strict_float(super().__call__(root))
+
+    def index(self, root: Expr) -> Any:
+        return hl.strict_float(super().index(root))
+
+    def running_sum(self, root: Expr) -> Any:
+        """Its reader hides it, once it is whole."""
+        value = self(root)
+        return hl.strict_float(self._loose[root]) if root in self._loose else value
+
+    def _float(self, e: Expr, *args: Any) -> Any:
+        # LLVM would turn a * (1 - w) + b * w into a + (b - a) * w.
+        if (e.op == "cast" and is_float(e.args[0].type)) or (
+            e.op == "sub" and is_const(e.args[0], 1)
+        ):
+            return self._hide(super()._float(e, *args))
+        if e.op == "lerp":
+            a, b, weight = e.args
+            if e.detail is AS_WRITTEN:
+                return args[0] * self.value(1 - weight) + args[1] * args[2]
+            value = self.value(expanded := a * (1 - weight) + b * weight)
+            if expanded not in self._in_sums:
+                return value
+            self._in_sums[e] = self._in_sums[expanded]
+            return self._trusted(e, self._loose[expanded])
+        if e.op in _LONG:
+            constants = tuple(arg if arg.op == "const" else None for arg in e.args)
+            key = e.op, e.type, e.detail, constants
+            return self._fuser.call(key, functools.partial(self._long_function, e), *args)
+        if e.op in ("add", "sub") and e.data and (value := self._fused(e)) is not None:
+            return self._trusted(e, value)
+        is_plain = e.op in ("add", "sub", "mul") and all(map(_is_ordinary, e.args))
+        if is_plain and not self._loose.keys().isdisjoint(e.args):
+            return self._trusted(e, super()._float(e, *map(self._unhidden, e.args)))
+        return super()._float(e, *args)
+
+    def _long_function(self, e: Expr, *args: Any) -> Any:
+        if e.op in vector_math.FUNCTIONS and e.type == "float32" and e.detail is not AS_WRITTEN:
+            value = vector_math.FUNCTIONS[e.op](args[0], self._fuser.multiply_add)
+        else:
+            value = super()._float(e, *args)
+        return hl.strict_float(self._hide(value) if e.op in _CONVERTING else value)
+
+    def _trusted(self, e: Expr, value: Any) -> Any:
+        self._loose[e] = value
+        return self._hide(value)
+
+    def _unhidden(self, e: Expr) -> Any:
+        return self._loose.get(e, self._done[e])
+
+    def _fused(self, e: Expr) -> Any:
+        side = next((side for side in (1, 0) if _is_product(e.args[side])), None)
+        if side is None or not _is_ordinary(rest := e.args[1 - side]):
+            return None
+        (a, b), c = self._factors(e.args[side]), self._unhidden(rest)
+        factors, earlier = _factors_in(e.args[side]), self._in_sums.get(rest) or _factors_in(rest)
+        if not factors.isdisjoint(earlier):  # Terms with a factor in common would be gathered.
+            c, earlier = self._hide(c), set()
+        self._in_sums[e] = factors | earlier
+        if e.op == "sub":
+            a, c = (a * -1, c) if side else (a, c * -1)
+        return self._fuser.multiply_add(a, b, c)
+
+    def _factors(self, product: Expr) -> tuple[Any, Any]:
+        a, b = product.args
+        if product.op == "mul":
+            return self._factor(a, b), self._factor(b, a)
+        # A mask goes on the other factor, so that the product is a plain one.
+        return self._masked(a, b) if product.op == "meet" else self._factor(a, b), self._masked(
+            b, a
         )
 
-    total = None
-    for op, term in _terms(e):
-        value = product(term.op, *term.args) if _is_product(term) else strict(term)
-        total = value if total is None else total + value if op == "add" else total - value
-    return total
+    def _factor(self, e: Expr, other: Expr) -> Any:
+        """It is hidden if it could be merged with the other, as `x / y` could with `y`."""
+        if other.op == "const":
+            return self._done[e]
+        is_plain = e.op in _PLAIN_FACTORS or (e.op in vector_math.FUNCTIONS and e.type == "float32")
+        is_plain &= e is other or other not in _factors_in(e)
+        return self._unhidden(e) if is_plain else self._hide(self._unhidden(e))
 
-
-_ZEROS = np.zeros(2, np.int32)
-
-
-def unknown_zero() -> Any:
-    """Its index is strict, which turns LLVM's global assumptions off."""
-    index = hl.select(hl.strict_float(hl.f32(1) < 0), 1, 0)
-    return hl.Buffer(_ZEROS, "halide_torch_zeros")[index]
-
-
-def hidden(value: Any, zero: Any) -> Any:
-    """The same float, of which LLVM knows nothing."""
-    word = hl.Int(value.type().bits())
-    return hl.reinterpret(value.type(), hl.reinterpret(word, value) ^ hl.cast(word, zero))
+    def _masked(self, value: Expr, by: Expr) -> Any:
+        """LLVM would jump on a test that all lanes share, so each lane gets a 0 of its own."""
+        free = sorted(value.variables - {*self._counters}, key=lambda variable: variable.order)
+        zero, test = self._fuser.zero, self._done[by]
+        word = hl.cast(hl.Int(bits(by.type)), zero & sum(map(self, free), zero))
+        vanishes = test == hl.reinterpret(test.type(), word)
+        return hl.select(vanishes, self.value(const(0, value.type)), self._done[value])

@@ -27,9 +27,9 @@ from ..ir.widths import Widths
 from ..rewrites.running_sums import with_running_sums_widened
 from ..rewrites.setting import Machine, Setting
 from ..schedule.automatic import cpu_schedule, inline_schedule, simple_schedule
-from .expressions import Translator
+from .expressions import Translator, hidden
 from .funcs import GUARD_PREFIX, Funcs
-from .fusing import gains_from_fusing, hidden, unknown_zero
+from .fusing import Fuser, gains_from_fusing
 from .own_funcs import OwnFuncs
 from .pointwise import schedule_pointwise
 
@@ -85,8 +85,8 @@ def automatic(
 ) -> Pipeline:
     """For the CPU. Results that are `fresh` are always packed."""
     schedule = cpu_schedule(program, setting)
-    zero = unknown_zero() if gains_from_fusing(schedule.program, target) else None
-    pipeline, funcs = _defined(schedule, interface, target, setting.widths(), zero=zero)
+    fuser = Fuser() if gains_from_fusing(schedule.program, target) else None
+    pipeline, funcs = _defined(schedule, interface, target, setting.widths(), fuser=fuser)
     packed = [interface.buffers[name] for name, each in program.inputs.items() if each.packed]
     for buffer in (*packed, *(output.output_buffer() for output in pipeline.outputs if fresh)):
         if buffer.dimensions() > 1:
@@ -171,23 +171,20 @@ def _defined(
     target: Any,
     widths: Widths,
     readers: _Readers | None = None,
-    zero: Any = None,
+    fuser: Fuser | None = None,
 ) -> tuple[Pipeline, Funcs]:
     program, whole, on_gpu = schedule.program, readers is None, target.has_gpu_feature()
-    readers = readers or {name: _reader(interface, name, zero) for name in interface.buffers}
+    readers = readers or {name: _reader(interface, name, fuser) for name in interface.buffers}
     pipeline = Pipeline(program, interface, [], list(interface.buffers.values()), widths, owner=[])
     for name, source in program.inputs.items():
         if source.contents is not None:
             readers[name] = _table_reader(name, source, pipeline, on_gpu)
-    funcs, pipeline.fuses = (
-        Funcs(program, interface, readers, widths, on_gpu, zero),
-        zero is not None,
-    )
+    funcs, pipeline.fuses = Funcs(program, interface, readers, widths, on_gpu, fuser), bool(fuser)
 
     def store(value: Any, dtype: str) -> Any:
         """Rounding tests for NaN, which makes all that comes before it strict."""
         stored = dtypes.store(value, dtype, target)
-        return stored if zero is None or dtype not in HALF_DTYPES else hl.strict_float(stored)
+        return hl.strict_float(stored) if fuser and dtype in HALF_DTYPES else stored
 
     stores = {
         output_name(i): functools.partial(store, dtype=o.dtype or interface.dtype)
@@ -200,12 +197,14 @@ def _defined(
     return pipeline, funcs
 
 
-def _reader(interface: Interface, name: str, zero: Any) -> Callable[[tuple[Any, ...]], Any]:
+def _reader(
+    interface: Interface, name: str, fuser: Fuser | None
+) -> Callable[[tuple[Any, ...]], Any]:
     dtype = next(t.dtype for t in interface.spec.tensors if t.name == name) or interface.dtype
 
     def read(index: tuple[Any, ...]) -> Any:
         value = dtypes.load(interface.buffers[name][index], dtype)
-        return hidden(value, zero) if dtype == "float16" and zero is not None else value
+        return hidden(value, fuser.zero) if fuser and dtype == "float16" else value
 
     return read
 

@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 INDEX = "int32"
 # Each takes a coordinate and a first and a last one, and leaves those in between unchanged.
 BOUNDARIES = ("clamp", "wrap", "mirror", "mirror_interior")
+# The detail of a function that has products inside, if none of them may be fused into a sum.
+AS_WRITTEN = True
 
 Operand: TypeAlias = "Expr | int | float"
 

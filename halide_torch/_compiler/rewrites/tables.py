@@ -1,12 +1,13 @@
 """Computes once, in a table, what a stage would compute again for each value of some variable."""
 
 import collections
+import dataclasses
 from collections.abc import Callable
 
 from ..ir.costs import evaluations, total_work, work
 from ..ir.expr import INDEX, TRUE, Expr, apply, is_float, replace, walk
 from ..ir.folds import Fold, all_ranges, limited_by_data, outermost_folds
-from ..ir.intervals import Analysis
+from ..ir.intervals import ANYWHERE, Analysis, Span
 from ..ir.program import Stage
 from ..ir.simplify import constant_of
 from ..ir.stages import Stages
@@ -37,18 +38,24 @@ def with_tables(stages: Stages, buffer_cost: Callable[[str], float], setting: Se
                 gain -= setting.estimates.points(table.box) * (each + stored)
                 costs = {False: total, True: total * (1 + _WORTH_A_TABLE) - gain}
                 if gain > 0 and setting.choices.pick(table_name, costs):
-                    result[table_name] = table
-                    for value, read in zip(values, reads, strict=True):
-                        bounded = value.type == INDEX and is_tame(value)
-                        span = analysis.span(value) if bounded else None
-                        if span and any(is_float(e.type) for e in walk(span)):
-                            span = Analysis({}, 1).span(value)  # Halide cannot follow those.
-                        changes[value] = (
-                            apply("promise", read, *span) if span and span.bounded else read
-                        )
+                    held = []
+                    for value, entry, read in zip(values, table.values, reads, strict=True):
+                        span = _range_of(value, analysis)
+                        changes[value] = apply("promise", read, *span) if span.bounded else read
+                        # Halide would clamp each read to any range that it could find.
+                        held.append(apply("opaque", entry) if span.bounded else entry)
+                    result[table_name] = dataclasses.replace(table, values=tuple(held))
             stage = stage.map(lambda value: replace(value, changes))  # noqa: B023
         result[name] = stage
     return result
+
+
+def _range_of(value: Expr, analysis: Analysis) -> Span:
+    if value.type != INDEX or not is_tame(value):
+        return ANYWHERE
+    span = analysis.span(value)
+    # Halide cannot follow ends that are made of floats.
+    return Analysis({}, 1).span(value) if any(is_float(e.type) for e in walk(span)) else span
 
 
 def always_reads(stage: Stage, confined: bool) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import halide_torch as ht
+from halide_torch import lang
 
 pytestmark = pytest.mark.compiler
 
@@ -37,3 +38,61 @@ def test_special_values_survive(device):
     arguments = torch.cartesian_prod(*[special] * 4).repeat(20, 1).T.contiguous()
     ours = multiply_add(*arguments.to(device))
     assert_close([t.cpu() for t in ours], multiply_add.eager(*arguments), equal_nan=True)
+
+
+@ht.operator(
+    "a[N], b[N], c[N] -> shared[N], mixed[N], power[N], ratio[N], roots[N], masked[N], blend[N]"
+)
+def nested(a, b, c):
+    def mixed(n):
+        return (a[n] * b[n] + c[n]) * 2 * b[n].exp() - (a[n] * 3 + 1) * 0.5 + c[n] * a[n]
+
+    return (
+        lambda n: a[n] * b[n] + a[n] * c[n] - b[n] * c[n],
+        lambda n: torch.where(mixed(n).isnan(), 7, mixed(n).clamp(-9, 9)),
+        lambda n: (a[n] * b[n] + c[n]).abs() ** c[n] + a[n].sin() * b[n],
+        lambda n: a[n] / b[n] * b[n] + c[n],
+        lambda n: a[n].sqrt() * b[n].sqrt() + c[n],
+        lambda n: (a[n] > 0) * b[n] + torch.where(b[n] > 0, a[n], 0) * c[n],
+        lambda n: a[n] * (1 - c[n]) + b[n] * c[n],
+    )
+
+
+def test_special_values_survive_sums_within_products(device):
+    special = torch.tensor([0, 1, -2, math.inf, -math.inf, math.nan])
+    arguments = torch.cartesian_prod(*[special] * 3).repeat(100, 1).T.contiguous()
+    ours = nested(*arguments.to(device))
+    assert_close([t.cpu() for t in ours], nested.eager(*arguments), equal_nan=True)
+
+
+@ht.operator("scores[N, D] -> out[N, D]")
+def tempered_softmax(scores, scale: float):
+    def element(n, d):
+        steps = lang.range(scores.shape[1])
+        top = lang.amax(scores[n, k] * scale for k in steps).detach()
+        total = lang.sum((scores[n, k] * scale - top).exp() for k in steps)
+        return (scores[n, d] * scale - top).exp() / total
+
+    return element
+
+
+def test_a_product_less_its_maximum_leaves_nothing_for_exp(device):
+    scores = torch.randn(200, 100) * 1e20
+    assert_close(tempered_softmax(scores.to(device), 0.3).cpu(), (scores * 0.3).softmax(1))
+
+
+@ht.operator("u[N], v[N], table[T] -> out[N, 4]")
+def looked_up(u, v, table):
+    def element(n, k):
+        place = u[n] * 0.1 + v[n] * 0.3
+        cell = place.floor().long().clamp(0, table.shape[0] - 5)
+        return table[cell + k] + (place - place.floor())
+
+    return element
+
+
+def test_a_cell_agrees_with_the_fraction_of_it(device):
+    u, v = torch.cartesian_prod(*[torch.arange(150.0)] * 2).T.contiguous()
+    table = torch.arange(70.0)
+    ours = looked_up(u.to(device), v.to(device), table.to(device))
+    assert_close(ours.cpu(), looked_up.eager(u, v, table))
