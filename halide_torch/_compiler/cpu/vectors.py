@@ -25,6 +25,7 @@ from ..rewrites.sums import (
     may_regroup,
     partial_results,
     staged,
+    too_short,
 )
 from ..rewrites.tables import with_tables
 from .buffers import Buffers
@@ -33,7 +34,7 @@ from .placement import CpuPlacement
 
 _FEW_TASKS, _PARTS = 16, 64  # Too few points to keep a CPU busy, and the cure.
 _SOME_TERMS, _TERMS_IN_A_PART, _MANY_TERMS = 64, 1024, 4096
-_MOST_VECTORS = 4
+_MOST_VECTORS, _SHORTEST_ROW = 4, 32
 _SHUFFLES = 8
 _MOST_STREAMS = 16  # That a CPU's prefetcher follows.
 _SHORT_AXIS, _MOST_WRITTEN_OUT = 16, 400  # Points, and operations over all of them.
@@ -105,9 +106,11 @@ class Vectorizer:
                 self._place(each, held, list(outside).index(variable), sweeps=bool(held.update))
             return with_results(stage, e, reads)
 
-        lane = part = None
+        lane = part = rest = None
         if counter := next((c for c in fold.loops if c.detail == along), None):
-            fold, lane = across_lanes(fold, counter, self._lanes_for(fold, counter), sizes)
+            lanes = self._lanes_for(fold, counter)
+            rest = too_short(fold, counter, lanes, sizes)
+            fold, lane = across_lanes(fold, counter, lanes, sizes)
         if few:
             others = [counter for counter in fold.loops if counter is not lane]
             longest = max(others, key=lambda counter: sizes.extent(fold.loops[counter]))
@@ -119,6 +122,8 @@ class Vectorizer:
         if lane:
             assert fold.combine
             values = Fold.over({lane: fold.loops[lane]}, values, fold.combine, lanes=True)
+        if rest and not part:
+            values = _both(fold, values, rest)
         if part or variable:
             ranges = outside | ({part: fold.loops[part]} if part else {})
             sums, values = staged(name, values, ranges, label, ranges)
@@ -132,6 +137,7 @@ class Vectorizer:
             self._place(name, sums, axis)
         if part:
             values = combined(name, fold, [part], values)
+            values = _both(fold, values, rest) if rest else values
         return with_results(stage, e, fold.including_initial(values))
 
     def _sweeps(self, name: str, e: Expr, stage: Stage, variable: Expr) -> bool:
@@ -162,7 +168,9 @@ class Vectorizer:
         if (extent := self._estimates.known(span) or math.inf) < 4 * most:
             options = [n for n in (4, 8, 16) if n <= min(extent, self._lanes)] or [2]
             return min(reversed(options), key=lambda n: math.ceil(extent / n))
-        return 2 ** int(math.log2(most)) if self._estimates.least(span) >= most else self._lanes
+        if self._estimates.least(span) < most:  # A shorter row than this would run on scalars.
+            most = min(most, _SHORTEST_ROW) if self._estimates.extent(span) >= 4 * most else 1
+        return max(2 ** int(math.log2(most)), self._lanes)
 
     def _place(self, name: str, stage: Stage, axis: int | None, sweeps: bool = False) -> None:
         placement, is_output, regular = CpuPlacement(), name in self._outputs, True
@@ -316,6 +324,10 @@ class Vectorizer:
                 if step is None or step > _SHORT_AXIS or _is_clamped(e, variable):
                     return True
         return False
+
+
+def _both(fold: Fold, some: Values, others: Values) -> Values:
+    return replace(fold, initial=some).including_initial(others)
 
 
 def _with_ranges_of_their_own(stage: Stage) -> frozenset[Expr]:

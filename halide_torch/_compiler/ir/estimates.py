@@ -124,6 +124,8 @@ class Estimates:
             low, high = b[0], max(others[1][1], b[0])
             inside = e.op == "clamp" or low <= a[0] <= a[1] <= high
             return (min(max(a[0], low), high), max(min(a[1], high), low)) if inside else (low, high)
+        if e.op == "mod" and a[0] == a[1] < math.inf and 0 < b[0] == b[1] < math.inf:
+            return a[0] % b[0], a[0] % b[0]
         if e.op == "mod":
             return 0, max(abs(b[0]), abs(b[1]), 1) - 1
         if e.op == "div" and (b[0] <= 0 <= b[1] or not all(map(math.isfinite, (*a, *b)))):

@@ -96,19 +96,35 @@ def even_share(span: Span, parts: Expr | int, estimates: Estimates) -> Expr:
 
 
 def across_lanes(fold: Fold, counter: Expr, lanes: int, estimates: Estimates) -> tuple[Fold, Expr]:
-    """With a counter for the lanes, which take turns along the given one."""
+    """With a counter for the lanes, which take turns along the given one.
+
+    The last vector moves back, and skips what it has seen. See `too_short` for what is left out.
+    """
     span = fold.loops[counter]
-    lane, _, index, fold = _divided(fold, counter, const(lanes))
+    lane, far, index, fold = _divided(fold, counter, const(lanes))
+    start = apply("min", index - lane, span.high + 1 - lanes)
+    place, counts = start + lane, lane >= index - lane - start
     if estimates.divides(lanes, span):
         place, counts = index, TRUE
-    elif estimates.least(span) >= lanes:  # The last vector moves back, and skips what it has seen.
-        place = apply("min", index - lane, span.high + 1 - lanes) + lane
-        counts = place >= index - lane
-    else:
+    elif estimates.most(span) < lanes:
         place, counts = within(index, span, estimates), index <= span.high
+    elif estimates.least(span) < lanes:
+        vectors = apply("min", fold.loops[far].extent, span.extent // lanes * 2)
+        fold = replace(fold, loops=fold.loops | {far: first(simplify(vectors))})
+        place = apply("promise", place, *span)
     fold = _moved(fold, counter, place)
     varying = [c for c in conjuncts(fold.where) if lane in c.variables and c.op != "guard"]
     return with_terms_chosen(fold, [*varying, counts]), lane
+
+
+def too_short(fold: Fold, counter: Expr, lanes: int, estimates: Estimates) -> Values | None:
+    """Its terms, at the sizes where they do not fill one vector. Most sizes have none."""
+    span = fold.loops[counter]
+    if not estimates.least(span) < lanes <= estimates.most(span):
+        return None
+    count = apply("clamp", span.extent, 0, lanes) % lanes
+    fold = _moved(fold, counter, apply("promise", span.low + counter, *span))
+    return partial_results(replace(fold, loops=fold.loops | {counter: first(count)}), ())
 
 
 def partial_results(fold: Fold, kept: Collection[Expr | None]) -> Values:
