@@ -8,18 +8,20 @@ from typing import NamedTuple, TypeAlias
 
 from ..ir.costs import transfer
 from ..ir.expr import Expr, const
-from ..ir.folds import Fold, outermost_folds, with_results
+from ..ir.folds import Fold, all_ranges, outermost_folds, with_results
+from ..ir.footprints import elements
 from ..ir.intervals import Span
 from ..ir.printer import expression_text
 from ..ir.program import Program, Stage
 from ..ir.stages import Stages, stages_of, with_stages
 from ..rewrites.choices import Choices
 from ..rewrites.setting import Setting
+from ..rewrites.storage import is_a_contraction
 from ..rewrites.sums import combined, in_runs, may_regroup, partial_results, staged
 from .placement import CpuPlacement
 from .tiles import Group, Tiler
 
-_SIZES = (1, 4, 16, 64, 256, 4096)
+_SIZES = (1, 4, 16, 32, 64, 256, 4096)
 _MOST_DIMENSIONS, _RIVALS, _ROW = 3, 3, 8
 _WORTH_JOINING = 0.05  # Of the whole cost.
 
@@ -83,6 +85,9 @@ class _Search:
     def __init__(self, program: Program, setting: Setting) -> None:
         self._program, self._setting, self._stages = program, setting, stages_of(program)
         self._tiler = self._new_tiler()
+        self._products = {
+            n for n, stage in self._stages.items() if is_a_contraction(stage, setting.estimates)
+        }
         self._found: dict[str, tuple[_Sinks, Group]] = {}
 
     def _new_tiler(self) -> Tiler:
@@ -141,7 +146,19 @@ class _Search:
         if len(sinks) < 2:
             return sinks, Group(math.inf, [])
         group = self._tiler.group(sinks)
-        return sinks, group._replace(cost=group.cost + partial)
+        cramped = sum(self._cramped(name, tiling) for name in (*sinks, *group.guests))
+        return sinks, group._replace(cost=group.cost + partial + cramped)
+
+    def _cramped(self, name: str, tiling: Tiling) -> float:
+        """What a product of matrices loses, if the tiles leave little room for its registers'."""
+        stage, prints = self._stages[name], self._tiler.footprints
+        if name not in self._products:
+            return 0
+        ranges, lanes = all_ranges(stage), self._setting.machine.lanes
+        reads = [e.variables for e in stage.loads() if len(e.variables) > 1]
+        sides = {span for v, span in ranges.items() if not all(v in read for read in reads)}
+        loss = sum(min(lanes / size, 2) for span, size in tiling.items() if span in sides)
+        return loss * prints.work[name] * elements(prints.whole[name])
 
 
 def _split(program: Program, tiling: Tiling, sinks: _Sinks, setting: Setting) -> Joint:

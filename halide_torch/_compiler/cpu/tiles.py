@@ -176,9 +176,7 @@ class Tiler:
                 # What is read again must still be at hand.
                 size = elements(region) * prints.words[name]
                 each += min(max(uses[name] - size, 0), size) * transfer(held + size)
-        each += (
-            sum(_OVERSIZE * prints.size(n) for n in sinks if prints.size(n) > self.tensors) / turns
-        )
+        each += sum(map(self._oversize, sinks)) / turns
         cost = each * turns * (1 + _TASKS_TO_SPARE / at_once) - sum(map(self.alone, members))
         return Group(cost, [name for name in self._stages if name in members - sinks.keys()])
 
@@ -188,9 +186,12 @@ class Tiler:
         for source, count in (*prints.reads[name].items(), (name, math.inf)):
             cost += self._fetch(source, prints.whole[source], count * points)
         cost += self._padded(name, prints.whole[name]) * self._work(name)
-        if prints.size(name) > self.tensors:  # Memory should grow as the tensors do.
-            cost += prints.size(name) * _OVERSIZE
-        return cost * (1 + _TASKS_TO_SPARE / _USUAL_TASKS)
+        return (cost + self._oversize(name)) * (1 + _TASKS_TO_SPARE / _USUAL_TASKS)
+
+    def _oversize(self, name: str) -> float:
+        """Memory should grow as the tensors do, so each reader may have to compute it again."""
+        size, readers = self.footprints.size(name), len(self.footprints.readers[name])
+        return size * max(_OVERSIZE, readers * self._work(name)) if size > self.tensors else 0
 
     def _fetch(self, name: str, region: Region, uses: float) -> float:
         """A gather touches what it reads, and not the whole of its range."""

@@ -16,9 +16,11 @@ from ..ir.program import Stage, Values, at, axes, needed
 from ..ir.simplify import constant_of, substitute
 from ..ir.stages import Stages
 from .setting import Setting
+from .storage import is_a_contraction
 from .sums import may_restate, quotient_up, staged, with_terms_chosen
 
 MOST_SUMS = 9  # In one loop.
+_LATENCY = 2
 _WORTH_SHARING = 0.2  # Of a fold's work.
 
 
@@ -147,13 +149,16 @@ def neighbours_to_join(
         count = constant_of(span.extent) or math.inf
         count = int(count) if count * len(fold.values) <= MOST_SUMS else 4
         guarded = any(axis in guard.variables for guard in _guards(fold))
-        fits = 1 < count <= min(sizes.least(span), MOST_SUMS // len(fold.values))
+        fits = 1 < count <= min(sizes.extent(span), MOST_SUMS // len(fold.values))
+        fits &= sizes.least(span) > 0
         if axis in e.variables and axis is not vector and fits and not guarded:
             shared = math.fsum(cost for o, cost in costs.items() if axis not in o.variables)
             copying = points * (count + THROUGH_CACHE)
             spare = math.ceil(sizes.extent(span) / count) * count / sizes.extent(span)
             rest = options[None] * (1 + _WORTH_SHARING / 2) - shared * (1 - 1 / count)
             options[d, count] = rest * spare + copying
+    if is_a_contraction(stage, sizes):  # Each of its sums would wait for its own last addition.
+        options[None] *= _LATENCY
     return setting.choices.pick(f"{name} neighbours", options)
 
 
