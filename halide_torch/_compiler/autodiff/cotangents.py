@@ -133,7 +133,10 @@ def pull_back(
     order = list(walk(list(arriving), lambda e: [a for a in _operands(e) if a in varied]))
     reads, points = {}, dict[Expr, set[tuple[Expr, ...]]]()  # Up to two that each node reads.
     for e in order:
-        below = [e.args] if e.op in _READS else (p for a in e.args for p in points.get(a, ()))
+        below = [p for a in e.args for p in points.get(a, ())]
+        if e.op in _READS:  # A scatter takes it at the point where it is computed.
+            moving = tuple(index for index in e.args if index.variables)
+            below = [] if any(index.data for index in moving) else [moving]
         points[e] = set(list(dict.fromkeys(below))[:2])
     for e in reversed(order):
         if e not in arriving or (cotangent := total(arriving[e])).where is FALSE:

@@ -30,6 +30,7 @@ from ..ir.regions import tidied, tidied_value
 from ..ir.scans import with_states
 from ..ir.simplify import simplify, substitute
 from ..ir.widths import Widths
+from .broadcasts import with_broadcasts_staged
 from .budget import Budget, without_sparse_stages
 from .cotangents import Activity, Cotangent, pull_back, refusal, times, total
 from .solving import Flow
@@ -48,6 +49,7 @@ def gradients(
     """`upstream` has a new input for each floating output, and `wanted` are inputs."""
     budget = Budget(program, estimates, widths)
     program = _with_plain_updates(without_sparse_stages(program, budget), wanted)
+    program = with_broadcasts_staged(program, wanted)
     floating = [output for output in program.outputs if is_float(output.values[0].type)]
     sweep, inputs = _Sweep(program, wanted, budget), dict(program.inputs)
     recalled: dict[Expr, Expr] = {}

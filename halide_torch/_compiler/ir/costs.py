@@ -16,6 +16,7 @@ _LEVELS = {1 << 12: 1.0, CACHED_ELEMENTS: 3.0, 1 << 19: 6.0, 1 << 22: THROUGH_ME
 _FREE = ("const", "var", "size", "scalar", "loop", "result", "state", "likely", "promise", "detach")
 _LIBRARY_CALLS = "tan asin acos atan atan2 sinh cosh asinh acosh atanh"
 _SATURATION = 6
+_POWERS = {2: 1, 3: 2, 0.5: 14, -1: 14, -2: 15, -0.5: 28}  # These need no logarithm.
 _WORK = {
     **dict.fromkeys(("scale", "meet", "torch_max", "torch_min", "lerp", "clamp"), 3),
     **dict.fromkeys(("div", "mod", "sqrt"), 14),
@@ -31,6 +32,8 @@ def work(e: Expr) -> float:
         return 0  # Indices are nearly free: most are the same for a whole vector.
     if e.op == "div" and e.args[1].op == "const" and math.frexp(e.args[1].detail)[0] == 0.5:
         return 1
+    if e.op == "pow" and e.args[1].op == "const" and e.args[1].detail in _POWERS:
+        return _POWERS[e.args[1].detail]
     if e.op == "cast" and is_float(e.args[0].type) and not is_float(e.type):
         return _SATURATION
     return _WORK.get(e.op, 1)

@@ -102,7 +102,7 @@ def _rewrite(e: Expr) -> Expr:
     if e.op == "unrank" and e.args[0].op == "rank":
         return e.args[0].args[0]
     if is_float(e.type):
-        if e.op in ("mul", "div") and is_const(e.args[1], 1):
+        if e.op in ("mul", "div", "pow") and is_const(e.args[1], 1):
             return e.args[0]
         return e.args[1] if e.op == "mul" and is_const(e.args[0], 1) else e
     if e.type == INDEX and e.op in ("add", "sub", "mul"):
@@ -147,8 +147,9 @@ def _fold(e: Expr) -> Expr | None:
     if fold is None or source == "bool" or not all(map(math.isfinite, values)):
         return None
     signed_zeros = (
-        is_float(source) and 0 in values and (e.op not in ("min", "max") or not any(values))
+        is_float(e.type) and 0 in values and (e.op not in ("min", "max") or not any(values))
     )
+    signed_zeros &= e.op == "div" or any(math.copysign(1, value) < 0 for value in values)
     return None if signed_zeros else const(fold(*values), e.type)
 
 
