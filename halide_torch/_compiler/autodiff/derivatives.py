@@ -5,7 +5,7 @@ from ..._spec.sizes import SHORT, SizeClass
 from ..ir.batching import batched
 from ..ir.estimates import Estimates
 from ..ir.expr import size
-from ..ir.normalize import specialized, with_zeros_for, without_empty_loops
+from ..ir.normalize import specialized, with_positive_sizes, with_zeros_for, without_empty_loops
 from ..ir.program import Builder, Program
 from ..ir.widths import Widths
 from .gradients import gradients
@@ -26,6 +26,8 @@ def derivative(
     program = specialized(program, constants)
     if zeros := {size(symbol): 0 for symbol, _, most in size_class if not most}:
         program = without_empty_loops(specialized(program, zeros))
+    elif size_class:
+        program = with_positive_sizes(program)
     for end, step in enumerate(path, start=1):
         known, further = (spec.derivative(path[:each]).tensors for each in (end - 1, end))
         chosen = [tensor.name for tensor in masked(known, abs(step))]

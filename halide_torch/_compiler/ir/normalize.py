@@ -41,8 +41,22 @@ def specialized(program: Program, values: Mapping[Expr, int]) -> Program:
     """With constants for these sizes and scalars."""
     if not values:
         return program
-    constants = {leaf: const(value, leaf.type) for leaf, value in values.items()}
+    return _with_leaves(program, {leaf: const(value, leaf.type) for leaf, value in values.items()})
 
+
+def with_positive_sizes(program: Program) -> Program:
+    """Without what its boxes and indices say for the sake of empty axes."""
+    plain, stages, changes = Analysis({}, 1), program.every_stage(), dict[Expr, Expr]()
+    ends = (end for stage in stages for span in stage.ranges.values() for end in span)
+    for e in walk([*ends, *indices_of(stages)]):
+        if e.op in ("min", "max") and e.type == INDEX and not (e.variables or e.data):
+            a, b = (substitute(arg, changes) for arg in e.args)
+            changes[e] = plain.least(a, b) if e.op == "min" else plain.greatest(a, b)
+    changes = {old: new for old, new in changes.items() if old is not new}
+    return _with_leaves(program, changes) if changes else program
+
+
+def _with_leaves(program: Program, constants: Mapping[Expr, Expr]) -> Program:
     def box_of(box: Box) -> Box:
         return tuple(Span(*(substitute(end, constants) for end in span)) for span in box)
 

@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..cpu.margins import with_margins
 from ..cpu.placement import ON_SCALARS, CpuSchedule
 from ..cpu.scheduler import guarded_for_the_cpu, on_the_cpu
 from ..ir.costs import CACHED_ELEMENTS, THROUGH_CACHE, THROUGH_MEMORY
@@ -104,6 +105,7 @@ def _attempt(program: Program, setting: Setting, costs: dict[str, float]) -> _At
         stages = with_scatters_arranged(stages_of(settled), setting)
         outputs = list(stages)[-len(program.outputs) :]
         stages = with_siblings_merged(stages, outputs, setting)
+        stages = with_margins(stages, settled, setting)
         stages = with_tables(stages, buffer_cost, setting)
         return with_stages(settled, stages)
 

@@ -22,7 +22,7 @@ def test_stages_tiles_and_memory():
     text = ht.explain(zoo.correlate, torch.empty(1024, 512), torch.empty(3, 3))
     forward = text.partition("correlate (backward")[0]
     assert "out [1024, 512], with a sum: a result, 2 MiB; in parallel tiles of" in forward
-    assert "[1024, 514]: computed for each tile of out" in forward
+    assert "image, padded [1026, 514]: computed for each tile of out" in forward
     assert "image's gradient [1024, 512]" in text
 
 
