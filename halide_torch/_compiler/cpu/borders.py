@@ -2,7 +2,7 @@
 
 from ..ir.costs import size
 from ..ir.estimates import Estimates
-from ..ir.expr import INDEX, Expr, conjuncts, every, node, select, transform
+from ..ir.expr import INDEX, Expr, conjuncts, every, node, select, transform, walk
 from ..ir.folds import all_ranges
 from ..ir.program import Stage
 from ..ir.strides import CLAMPS, stride
@@ -22,22 +22,24 @@ def with_borders_marked(stage: Stage, variable: Expr, width: int, estimates: Est
         middle[other] = (centre, centre)
 
     long_rows = estimates.extent(ranges[variable]) >= 4 * width
-    peels_tests = long_rows and size(stage) < LARGE_STAGE
 
     def varies(index: Expr) -> bool:
         return index.type == INDEX and not index.data and bool(stride(index, variable))
 
+    def tests_of(e: Expr) -> list[Expr]:
+        tests = conjuncts(e.args[0]) if e.op == "select" and e.type != "bool" else []
+        return [c for c in tests if c.op == "le" and varies(c.args[1]) and not c.data]
+
+    nodes = list(walk(stage.expressions()))
+    at_the_ends = sum(bool(tests_of(e)) or (e.op in CLAMPS and varies(e)) for e in nodes)
+    peels_tests = long_rows and size(stage) < LARGE_STAGE and at_the_ends > 1
+
     def mark(e: Expr) -> Expr:
         if e.op in CLAMPS and varies(e):
             return e.with_args((likely(e.args[0]), *e.args[1:]))
-        if e.op != "select" or e.type == "bool" or not peels_tests:
+        if not (peels_tests and (tests := tests_of(e))):
             return e
         condition, then, otherwise = e.args
-        tests = [
-            c for c in conjuncts(condition) if c.op == "le" and varies(c.args[1]) and not c.data
-        ]
-        if not tests:
-            return e
         failing = [c for c in tests if estimates.interval(c.args[1], middle)[0] < 0]
         tests = failing[:1] or tests
         then = select(every(c for c in conjuncts(condition) if c not in tests), then, otherwise)

@@ -14,7 +14,7 @@ from ..ir.expr import INDEX, Expr, conjuncts, const, every, is_float, load, sele
 from ..ir.expr import replace as replaced
 from ..ir.folds import Fold, all_ranges
 from ..ir.intervals import Analysis, Span
-from ..ir.program import Box, Program, Stage, axes, put
+from ..ir.program import Box, Program, Stage, axes, put, sources_of
 from ..ir.simplify import linear, substitute
 from ..ir.stages import Stages
 from ..rewrites.setting import Setting
@@ -131,8 +131,7 @@ class _Margins:
     def _unclamped(self, read: Expr, tests: list[Expr], analysis: Analysis) -> Expr:
         (name, component), index = read.detail, list(read.args)
         box, copied = self._boxes[name], name not in self._growing
-        enough = (_READS_OF_A_COPY if copied else _READS) * self._sizes.points(box)
-        if self._reads[name] < enough or not all(span.bounded for span in box):
+        if not (all(span.bounded for span in box) and self._pays(name)):
             return read
         for d, (i, span) in enumerate(zip(read.args, box, strict=True)):
             if i.op == "clamp" and _is_affine(inner := i.args[0]):
@@ -147,6 +146,13 @@ class _Margins:
         name = self._copied(name, read) if copied else name
         self._zeroed.add(name)
         return load(name, index, read.type, component)
+
+    def _pays(self, name: str) -> bool:
+        """A stage takes the clamps over from its readers, unless its sources can all grow."""
+        reads = self._reads[name] / self._sizes.points(self._boxes[name])
+        if name not in self._growing:
+            return reads >= _READS_OF_A_COPY
+        return reads >= _READS or self._growing.issuperset(sources_of([self._stages[name]]))
 
     def _copied(self, name: str, read: Expr) -> str:
         box, copy, stage = self._boxes[name], _copy_of(name), self._stages.get(name)

@@ -22,10 +22,11 @@ from ..ir.scans import one_step, outermost_scans, scans_of, with_updates
 from ..ir.segments import tables_in_segments
 from ..ir.simplify import simplify, substitute
 from .alignment import Alignment
-from .pieces import stored_first
+from .pieces import first_piece, stored_first
 from .setting import Setting
 from .storage import dwarfs_the_tensors, is_a_contraction, tensor_elements
 from .sums import quotient_up
+from .tables import always_reads
 from .turns import Cut, Turns
 
 LONGEST_IN_A_TILE = 4096  # Steps. The CPU keeps the history of a shorter update in its tiles.
@@ -116,7 +117,7 @@ class _Planner:
         ):
             program = with_updates(program, self.large - nest.chunked)
         if not program.states:
-            return self._in_bands(program, places, nest) or [Run.of(program, places)]
+            return self._in_bands(program, places, nest) or self._in_pieces(program, places)
         scans = outermost_scans(program)
         stepwise = not all(one_step(program, scan) for scan in scans)
         if (stepwise and not nest.sliced) or self._outgrows_the_cache(program):
@@ -124,6 +125,15 @@ class _Planner:
                 if found := self._parallel_axes(program, chosen):
                     return self._in_slices(program, places, nest, found)
         return self._in_time(program, places, nest, scans)
+
+    def _in_pieces(self, program: Program, places: Values) -> list[Statement]:
+        statements, derived = list[Statement](), self._setting.derived
+        if not self._machine.gpu and all(always_reads(s, derived) for s in program.every_stage()):
+            while names := first_piece(program, self.sizes):
+                prefix = f"halide_torch_piece{next(self._numbers)}"
+                piece, program = stored_first(program, names, prefix)
+                statements += piece
+        return [*statements, Run.of(program, places)]
 
     def _turns(self, span: Span, length: int, parallel: bool, reverse: bool = False) -> Turns:
         name = f"halide_torch_{'slice' if parallel else 'turn'}{next(self._numbers)}"

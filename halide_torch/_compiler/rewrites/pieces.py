@@ -1,16 +1,19 @@
 """Cuts a long expression into stages, and some stages off a Program."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ..ir.costs import size
+from ..ir.estimates import Estimates
 from ..ir.expr import Expr, apply, is_float, load, walk
 from ..ir.intervals import first
-from ..ir.program import Builder, Input, Program, Stage, Values, rewrite, with_values
+from ..ir.program import Builder, Input, Program, Stage, Values, rewrite, sources_of, with_values
 from ..ir.routines import Allocate, Run, Statement
 from ..ir.simplify import simplify
+from .storage import dwarfs_the_tensors
 
-_NODES_IN_A_STAGE = 100
+_NODES_IN_A_STAGE, _STAGES_IN_A_PIECE = 100, 64
 
 
 def with_short_expressions(program: Program) -> Program:
@@ -36,6 +39,27 @@ def with_short_expressions(program: Program) -> Program:
     program = rewrite(program, lambda builder, _, stage: builder.define(shortened(builder, stage)))
     builder = Builder(program.stages)
     return builder.finish(program, [shortened(builder, output) for output in program.outputs])
+
+
+def first_piece(program: Program, estimates: Estimates) -> list[str]:
+    """Halide's time also grows as the square of the stages' number, so a long Program is cut.
+
+    These are the stages before the first cut that are read after it. Each must be fit to store.
+    """
+    names, last_read = list(program.stages), dict[str, int]()
+    for number, stage in enumerate(program.every_stage()):
+        last_read |= dict.fromkeys(sources_of([stage]), number)
+
+    def is_fit(stage: Stage) -> bool:
+        bounded = all(span.bounded for span in stage.box)
+        return bounded and not dwarfs_the_tensors(stage, program, estimates)
+
+    unfit = functools.cache(lambda name: not is_fit(program.stages[name]))
+    for cut in range(_STAGES_IN_A_PIECE, len(names) - 2 * _STAGES_IN_A_PIECE):
+        live = [name for name in names[:cut] if last_read[name] >= cut]
+        if not any(map(unfit, live)):
+            return live
+    return []
 
 
 def stored_first(

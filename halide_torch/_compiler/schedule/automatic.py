@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..cpu.margins import with_margins
 from ..cpu.placement import ON_SCALARS, CpuSchedule
 from ..cpu.scheduler import guarded_for_the_cpu, on_the_cpu
-from ..ir.costs import CACHED_ELEMENTS, THROUGH_CACHE, THROUGH_MEMORY
+from ..ir.costs import CACHED_ELEMENTS, THROUGH_CACHE, THROUGH_MEMORY, transfer
 from ..ir.placement import Placement, Schedule
 from ..ir.program import Program
 from ..ir.regions import confined, tidied
@@ -117,8 +117,8 @@ def _attempt(program: Program, setting: Setting, costs: dict[str, float]) -> _At
             if name in schedule.placements and schedule.placements[name].owner is None:
                 if dwarfs_the_tensors(stage, program, estimates):
                     costs[name] = math.inf
-                elif estimates.points(stage.box) > CACHED_ELEMENTS:
-                    costs[name] = max(2 * THROUGH_MEMORY, buffer_cost(name))
+                elif (points := estimates.points(stage.box)) > CACHED_ELEMENTS:
+                    costs[name] = max(2 * transfer(points), buffer_cost(name))
         if costs == before or (again := arranged()).stages.keys() == stored.stages.keys():
             break
         stored = again
