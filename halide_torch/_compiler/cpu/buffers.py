@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
+import math
 from typing import NamedTuple
 
-from ..ir.costs import evaluations, size
+from ..ir.costs import evaluations, size, total_work
 from ..ir.estimates import Estimates
 from ..ir.expr import Expr, conjuncts, const, every, is_float, load, replace, select, walk
 from ..ir.folds import all_ranges
@@ -12,13 +13,14 @@ from ..ir.intervals import Analysis, Ranges
 from ..ir.program import Box, Program, Stage, axes
 from ..ir.simplify import constant_of, simplify
 from ..ir.stages import Stages
-from ..ir.strides import CLAMPS, stride
+from ..ir.strides import CLAMPS, FOLDING, stride
 from ..rewrites.sums import staged
 from ..rewrites.tables import always_reads
 from .borders import LARGE_STAGE
 from .placement import CpuPlacement
 
 _WORTH_A_COPY = 3  # Reads of each element.
+_HEAVY = 100  # Work that counts as one read.
 _MOST_INTERLEAVED = 16
 _MOST_PADDING = 4  # Times the row, with a little to spare for short ones.
 
@@ -122,21 +124,24 @@ class Buffers:
             stage = self._with_interleaved(stage, variable)
         uses: dict[_Copy, dict[Expr, Expr]] = collections.defaultdict(dict)
         reads: dict[_Copy, float] = collections.defaultdict(float)
-        covered = set()
+        covered, points = set(), self._estimates.points(stage.box)
+        # LLVM takes long over a masked load that is not dense, so much work pays for a copy too.
+        least = total_work(stage, self._estimates) / _HEAVY
         for e, count in reversed(dict(evaluations(stage, self._estimates)).items()):
             found = None if e in covered else _padded(e, variable)
             if found:
                 covered.add(_read_in(e))
-            elif e.op == "load" and (axis := self.transposed_axis(e, variable, count)) is not None:
+            elif (
+                e.op == "load"
+                and (axis := self.transposed_axis(e, variable, max(count, least))) is not None
+            ):
                 found = _Copy(e.with_args(axes(len(e.args))), axis, padded=False), e
             if found:
                 uses[found[0]][e] = found[1]
                 reads[found[0]] += count
 
         analysis, changes = Analysis(all_ranges(stage), 1), {}
-        enough = (
-            0 if size(stage) >= LARGE_STAGE else _WORTH_A_COPY * self._estimates.points(stage.box)
-        )
+        enough = 0 if size(stage) >= LARGE_STAGE else _WORTH_A_COPY * points
         for copy, plain in uses.items():
             # What is read, and not the source's own box, so that a read past its end is reported.
             indices = zip(*(_read_in(e).args for e in plain.values()), strict=True)
@@ -179,10 +184,11 @@ def _padded(e: Expr, variable: Expr) -> tuple[_Copy, Expr] | None:
     index, axis = read.args[d], point[d]
     if index.op not in CLAMPS or index.data or not stride(index, variable):
         return None
-    inner = index.args[0]
-    point[d] = simplify(index.with_args((axis, *index.args[1:])))
-    value = read.with_args(point)
-    plain = read.with_args((*read.args[:d], inner, *read.args[d + 1 :]))
+    inner, unfolded = index.args[0], list(read.args)
+    for each, i in enumerate(read.args):  # A tile that reads a mirror would need all of its axis.
+        if each == d or (i.op in FOLDING and not i.data and i.variables == i.args[0].variables):
+            point[each], unfolded[each] = i.with_args((point[each], *i.args[1:])), i.args[0]
+    value, plain = read.with_args(point), read.with_args(unfolded)
     if e is not read:  # Tests of the same index move into the copy.
         moved = {c: _in_terms_of(axis, inner, c) for c in conjuncts(e.args[0])}
         value = select(every(filter(None, moved.values())), value, e.args[2])

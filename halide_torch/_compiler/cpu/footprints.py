@@ -4,9 +4,11 @@ import collections
 from collections.abc import Mapping
 
 from ..ir.estimates import Estimates, Interval
-from ..ir.expr import Expr
+from ..ir.expr import Expr, walk
 from ..ir.footprints import Footprints, Region
+from ..ir.intervals import Span
 from ..ir.program import Program
+from ..ir.strides import FOLDING
 from .placement import CpuPlacement
 
 
@@ -16,6 +18,14 @@ class PlacedFootprints(Footprints):
     ) -> None:
         super().__init__(program, estimates)
         self._placements = placements
+        # Halide takes it that a mirrored or wrapped index may be anywhere in its axis.
+        self._folded = {
+            name: {e: estimates.range(Span(*e.args[1:])) for e in walk(loads) if e.op in FOLDING}
+            for name, loads in self._loads.items()
+        }
+
+    def spread(self, name: str, ranges: Mapping[Expr, Interval], read: dict[str, Region]) -> None:
+        super().spread(name, {**ranges, **self._folded[name]}, read)
 
     def computed(self, name: str, read: Region) -> dict[Expr, Interval]:
         """An update runs all its steps, and a short axis is whole, however little is read."""

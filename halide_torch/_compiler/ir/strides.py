@@ -7,6 +7,7 @@ from .program import Stage
 from .simplify import linear
 
 CLAMPS = (*BOUNDARIES, "min", "max")
+FOLDING = tuple(op for op in BOUNDARIES if op != "clamp")
 _LIKE_THEIR_ARGUMENT = (*CLAMPS, "promise", "likely")
 _MOST_PHASES = 4
 
