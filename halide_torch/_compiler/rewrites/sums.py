@@ -5,7 +5,20 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from ..ir.estimates import Estimates
-from ..ir.expr import TRUE, Expr, apply, cast, conjuncts, const, every, load, select, var
+from ..ir.expr import (
+    TRUE,
+    Expr,
+    apply,
+    cast,
+    conjuncts,
+    const,
+    every,
+    is_const,
+    is_float,
+    load,
+    select,
+    var,
+)
 from ..ir.expr import replace as replaced
 from ..ir.folds import Fold, limited_by_data
 from ..ir.intervals import Ranges, Span, first
@@ -14,6 +27,7 @@ from ..ir.simplify import simplify, substitute
 
 # A float32 sum of this many terms is off by less than 4e-6 of the sum of their magnitudes.
 GROUP = 128
+_DEEPEST_FACTOR = 6
 
 
 def may_regroup(fold: Fold, confined: bool) -> bool:
@@ -140,6 +154,28 @@ def combined(name: str, fold: Fold, counters: Iterable[Expr], partial: Values) -
     names = {counter: var(f"{counter.detail}{name}") for counter in counters}
     loops = {new: fold.loops[old] for old, new in names.items()}
     return Fold.over(loops, (replaced(value, names) for value in partial), fold.combine)
+
+
+def with_factors_outside(e: Expr) -> Expr:
+    """The signs and doublings in a gradient's terms are applied once, to their sum."""
+    if e.op != "result" or not is_float(e.type) or (fold := Fold.of(e.args[0])).combine != "add":
+        return e
+    if not all(is_const(start, 0) for start in fold.initial):
+        return e
+    terms, factors = zip(*map(_factored, fold.values), strict=True)
+    return apply("mul", replace(fold, values=terms).results()[e.detail], factors[e.detail])
+
+
+def _factored(term: Expr, depth: int = _DEEPEST_FACTOR) -> tuple[Expr, float]:
+    if term.op == "const" and abs(term.detail) in (1, 2):
+        return const(1, term.type), term.detail
+    if depth and term.op == "add" and term.args[0] is term.args[1]:
+        rest, factor = _factored(term.args[0], depth - 1)
+        return rest, 2 * factor
+    if depth and term.op in ("mul", "scale"):
+        (a, p), (b, q) = (_factored(arg, depth - 1) for arg in term.args)
+        return simplify(term.with_args((a, b))), p * q
+    return term, 1
 
 
 def in_groups(e: Expr, estimates: Estimates, confined: bool) -> Expr:

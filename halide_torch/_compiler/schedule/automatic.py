@@ -21,7 +21,7 @@ from ..rewrites.scatters import with_scatters_arranged
 from ..rewrites.setting import Setting
 from ..rewrites.siblings import with_siblings_merged
 from ..rewrites.storage import dwarfs_the_tensors, stored_stages
-from ..rewrites.sums import in_groups
+from ..rewrites.sums import in_groups, with_factors_outside
 from ..rewrites.tables import with_tables
 
 _MOST_ATTEMPTS = 8
@@ -102,6 +102,8 @@ def _attempt(program: Program, setting: Setting, costs: dict[str, float]) -> _At
     def arranged() -> Program:
         setting.choices.asked.clear()
         settled = _settled(program, stored_stages(program, buffer_cost, setting), setting.derived)
+        if setting.derived:
+            settled = settled.map(lambda stage: stage.transform(with_factors_outside))
         stages = with_scatters_arranged(stages_of(settled), setting)
         outputs = list(stages)[-len(program.outputs) :]
         stages = with_siblings_merged(stages, outputs, setting)
