@@ -116,7 +116,7 @@ def across_lanes(fold: Fold, counter: Expr, lanes: int, estimates: Estimates) ->
     """
     span = fold.loops[counter]
     lane, far, index, fold = _divided(fold, counter, const(lanes))
-    start = apply("min", index - lane, span.high + 1 - lanes)
+    start = apply("min", apply("likely", index - lane), span.high + 1 - lanes)
     place, counts = start + lane, lane >= index - lane - start
     if estimates.divides(lanes, span):
         place, counts = index, TRUE
