@@ -22,10 +22,11 @@ def _scan(scale: int) -> list[Any]:
     return [u, delta, uniform(768, 16, scale=-4), B, C, normal(768), z, uniform(768, scale=-4)]
 
 
-def _attention(scale: int) -> list[Any]:
-    shapes = torch.tensor([[48, 64], [24, 32], [12, 16], [6, 8]])
-    starts, samples = shapes.prod(1).cumsum(0) - shapes.prod(1), (scale, 4080, 8, 4, 4)
-    return [normal(scale, 4080, 8, 32), shapes, starts, uniform(*samples, 2), uniform(*samples)]
+def _attention(scale: int, levels: int = 4) -> list[Any]:
+    shapes = torch.tensor([[48, 64], [24, 32], [12, 16], [6, 8]])[:levels]
+    pixels = int(shapes.prod(1).sum())
+    starts, samples = shapes.prod(1).cumsum(0) - shapes.prod(1), (scale, pixels, 8, levels, 4)
+    return [normal(scale, pixels, 8, 32), shapes, starts, uniform(*samples, 2), uniform(*samples)]
 
 
 def _resampling(scale: int) -> list[Any]:
@@ -104,6 +105,11 @@ CALLS = {
         "2x3x256x256, 7x7",
         lambda scale: [uniform(2, 3, 256 * scale, 256), 7, 0.2, (2.0, 2.0)],
     ),
+    "bilateral_blur, small": Call(
+        "bilateral_blur",
+        "the same, 5x5",
+        lambda scale: [uniform(2, 3, 256 * scale, 256), 5, 0.2, (2.0, 2.0)],
+    ),
     "spatial_correlation_sample": Call(
         "spatial_correlation_sample",
         "4x64x48x64, 9x9 shifts",
@@ -111,6 +117,9 @@ CALLS = {
         {"patch_size": 9},
     ),
     "ms_deform_attn": Call("ms_deform_attn", "4080 queries, 8x32, 4x4 samples", _attention),
+    "ms_deform_attn, 3 levels": Call(
+        "ms_deform_attn", "4032 queries, 8x32, 3x4 samples", lambda scale: _attention(scale, 3)
+    ),
     "linear_recurrence": Call(
         "linear_recurrence",
         "8x1024x512",

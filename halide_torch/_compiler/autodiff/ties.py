@@ -8,12 +8,11 @@ the fraction of the way through it must agree.
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ..ir.expr import AS_WRITTEN, Expr, is_float, node, walk
+from ..ir.expr import AS_WRITTEN, EXTREMES, Expr, is_float, node, walk
 from ..ir.program import Program, Stage
 from .rules import STEPS
 
 _TESTS = ("lt", "le", "eq", "rank")
-_EXTREMES = ("min", "max", "torch_min", "torch_max")
 _WITH_PRODUCTS = ("lerp", "exp", "torch_exp", "sigmoid", "tanh")
 
 
@@ -73,7 +72,7 @@ def _shifted_by_extremes(program: Program, nodes: list[Expr], extremes: set[str]
         rivals[e] = set() if e.op == "sub" else set().union(*map(rivals.__getitem__, below(e)))
         if e.op == "load" and e.detail[0] in extremes:
             rivals[e] = set(program.stages[e.detail[0]].expressions())
-        elif e.op in _EXTREMES and is_float(e.type) and all(arg.data for arg in e.args):
+        elif e.op in EXTREMES and is_float(e.type) and all(arg.data for arg in e.args):
             rivals[e] = {e}
     shifts = (e for e in nodes if e.op == "sub" and any(rivals[arg] for arg in e.args))
     return set(walk((r for e in shifts for arg in e.args for r in (arg, *rivals[arg])), below))

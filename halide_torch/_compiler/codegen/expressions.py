@@ -216,7 +216,10 @@ class Translator:
             return args[0]
         if e.op in ("log1p", "expm1", "erf"):
             return getattr(float_math, e.op)(*args)
-        if e.op in vector_math.FUNCTIONS and e.type == "float32" and not self._on_gpu:
+        on_vectors = (
+            e.data or e.variables
+        ) and not self._on_gpu  # A loop's ends need Halide's own.
+        if e.op in vector_math.FUNCTIONS and e.type == "float32" and on_vectors:
             return vector_math.FUNCTIONS[e.op](args[0], vector_math.multiply_add)
         if (op := e.op.removeprefix("torch_")) in _EXTREMES and (op == e.op or _are_data(e.args)):
             # A constant goes second, where it needs no test for NaN.

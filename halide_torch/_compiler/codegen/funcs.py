@@ -152,7 +152,7 @@ class Funcs:
             defined, known, fold.loops, free, fold.assigned(), fold.where, bool(fold.combine)
         )
         results = _components(defined.func, list(map(translate, free)))
-        if self._fuser and fold.combine == "add":
+        if self._fuser and fold.combine:
             return [hidden(r, self._fuser.zero) if r.type().is_float() else r for r in results]
         return results
 

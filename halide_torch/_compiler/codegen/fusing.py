@@ -13,8 +13,8 @@ from typing import Any
 import halide as hl
 import numpy as np
 
-from ..ir.costs import work
-from ..ir.expr import AS_WRITTEN, Expr, bits, const, is_const, is_float, walk
+from ..ir.costs import is_a_simple_power, work
+from ..ir.expr import AS_WRITTEN, Expr, apply, bits, const, is_const, is_float, walk
 from ..ir.program import Program
 from . import vector_math
 from .expressions import Outside, Translator
@@ -25,7 +25,8 @@ _LONG = (*vector_math.FUNCTIONS, *_CONVERTING, "log", "log1p", "expm1", "erf")
 _LARGEST_TREE = 400_000  # hl.strict_float visits a shared node once for each way to it.
 _COPIES = {"div": 1, "sqrt": 1, "lerp": 1.5, "scale": 2}  # Ways to its operands.
 _PRODUCTS = ("mul", "scale", "meet")
-_PLAIN_FACTORS = ("const", "scalar", "load", "self", "state", "result", "add", "sub", "mul", "lerp")
+_RING, _EXPONENTIALS = ("add", "sub", "mul", "product"), ("exp", "torch_exp")
+_OPAQUE = ("scalar", "load", "self", "result")
 _ZEROS = np.zeros(2, np.int32)
 
 
@@ -56,6 +57,11 @@ def _is_ordinary(e: Expr) -> bool:
 
 def _is_product(e: Expr) -> bool:
     return e.op in _PRODUCTS and all(map(_is_ordinary, e.args))
+
+
+def _is_a_complement(e: Expr) -> bool:
+    """LLVM would turn `a * (1 - w) + b * w` into `a + (b - a) * w`."""
+    return e.op == "sub" and is_const(e.args[0], 1)
 
 
 def _factors_in(e: Expr) -> set[Expr]:
@@ -113,46 +119,66 @@ class FusingTranslator(Translator):
         self._fuser, self._counters = fuser, counters
         self._loose: dict[Expr, Any] = {}  # Values that LLVM trusts, before they are hidden.
         self._in_sums: dict[Expr, set[Expr]] = {}  # The factors of their terms.
+        # Those in which LLVM can find no choice, root or quotient.
+        self._plain = {e for e in known if e.op == "state"}
 
     def __call__(self, root: Expr) -> Any:
-        return hl.strict_float(super().__call__(root))
+        """LLVM may see through a small buffer, so what is stored is hidden too."""
+        value = super().__call__(root)
+        is_safe = root in self._plain or root in self._loose or not is_float(root.type)
+        return hl.strict_float(value if is_safe else self._hide(value))
 
     def index(self, root: Expr) -> Any:
         return hl.strict_float(super().index(root))
 
     def running_sum(self, root: Expr) -> Any:
-        """Its reader hides it, once it is whole."""
-        value = self(root)
-        return hl.strict_float(self._loose[root]) if root in self._loose else value
+        """Its reader hides it once it is whole, unless unrolled steps would share a factor."""
+        value, factors = self.value(root), root.args[1].args if root in self._in_sums else ()
+        if all(factor.variables.issuperset(self._counters) for factor in factors):
+            value = self._unhidden(root)
+        return hl.strict_float(value) if is_float(root.type) else self(root)
+
+    def _translate(self, e: Expr) -> Any:
+        value = super()._translate(e)
+        if (
+            e.op in _OPAQUE
+            or e in self._in_sums
+            or (e.op == "const" and math.isfinite(e.detail))
+            or (e.op in _EXPONENTIALS and e.type == "float32" and e.data)
+            or (e.op in _RING and self._plain.issuperset(e.args) and not _is_a_complement(e))
+        ):
+            self._plain.add(e)
+        return value
 
     def _float(self, e: Expr, *args: Any) -> Any:
-        # LLVM would turn a * (1 - w) + b * w into a + (b - a) * w.
-        if (e.op == "cast" and is_float(e.args[0].type)) or (
-            e.op == "sub" and is_const(e.args[0], 1)
-        ):
-            return self._hide(super()._float(e, *args))
         if e.op == "lerp":
-            a, b, weight = e.args
-            if e.detail is AS_WRITTEN:
-                return args[0] * self.value(1 - weight) + args[1] * args[2]
-            value = self.value(expanded := a * (1 - weight) + b * weight)
-            if expanded not in self._in_sums:
-                return value
-            self._in_sums[e] = self._in_sums[expanded]
-            return self._trusted(e, self._loose[expanded])
-        if e.op in _LONG:
+            return self._interpolated(e, *e.args)
+        # The ends of a loop may not call a Func, and Halide must be able to follow them.
+        varies = bool(e.data or e.variables)
+        if e.op in _LONG and varies:
             constants = tuple(arg if arg.op == "const" else None for arg in e.args)
             key = e.op, e.type, e.detail, constants
             return self._fuser.call(key, functools.partial(self._long_function, e), *args)
+        converts = e.op in _CONVERTING or (e.op == "cast" and is_float(e.args[0].type))
+        if (converts and not is_a_simple_power(e)) or (varies and _is_a_complement(e)):
+            self._plain.add(e)
+            return self._hide(super()._float(e, *args))
         if e.op in ("add", "sub") and e.data and (value := self._fused(e)) is not None:
             return self._trusted(e, value)
-        is_plain = e.op in ("add", "sub", "mul") and all(map(_is_ordinary, e.args))
-        if is_plain and not self._loose.keys().isdisjoint(e.args):
+        is_loose = e.op in _RING and not self._loose.keys().isdisjoint(e.args)
+        if is_loose and all(map(_is_ordinary, e.args)):
             return self._trusted(e, super()._float(e, *map(self._unhidden, e.args)))
         return super()._float(e, *args)
 
+    def _interpolated(self, e: Expr, a: Expr, b: Expr, weight: Expr) -> Any:
+        op = "product" if e.detail == AS_WRITTEN else "mul"
+        value = self.value(expanded := apply(op, a, 1 - weight) + apply(op, b, weight))
+        if expanded in self._in_sums:
+            self._in_sums[e] = self._in_sums[expanded]
+        return self._trusted(e, self._loose[expanded]) if expanded in self._loose else value
+
     def _long_function(self, e: Expr, *args: Any) -> Any:
-        if e.op in vector_math.FUNCTIONS and e.type == "float32" and e.detail is not AS_WRITTEN:
+        if e.op in vector_math.FUNCTIONS and e.type == "float32" and e.detail != AS_WRITTEN:
             value = vector_math.FUNCTIONS[e.op](args[0], self._fuser.multiply_add)
         else:
             value = super()._float(e, *args)
@@ -165,35 +191,32 @@ class FusingTranslator(Translator):
     def _unhidden(self, e: Expr) -> Any:
         return self._loose.get(e, self._done[e])
 
+    def _operand(self, e: Expr, must_hide: bool = False) -> Any:
+        """Of a fused operation, which would drop a choice's infinity, or cancel `x / y * y`."""
+        value = self._unhidden(e)
+        return self._hide(value) if must_hide or e not in self._plain else value
+
     def _fused(self, e: Expr) -> Any:
         side = next((side for side in (1, 0) if _is_product(e.args[side])), None)
         if side is None or not _is_ordinary(rest := e.args[1 - side]):
             return None
-        (a, b), c = self._factors(e.args[side]), self._unhidden(rest)
         factors, earlier = _factors_in(e.args[side]), self._in_sums.get(rest) or _factors_in(rest)
-        if not factors.isdisjoint(earlier):  # Terms with a factor in common would be gathered.
-            c, earlier = self._hide(c), set()
-        self._in_sums[e] = factors | earlier
+        gathers = not factors.isdisjoint(earlier)  # LLVM would take out what the terms share.
+        self._in_sums[e] = factors if gathers else factors | earlier
+        (a, b), c = self._factors(e.args[side]), self._operand(rest, gathers)
         if e.op == "sub":
             a, c = (a * -1, c) if side else (a, c * -1)
         return self._fuser.multiply_add(a, b, c)
 
     def _factors(self, product: Expr) -> tuple[Any, Any]:
+        """A mask goes on the other factor, so that the product is a plain one."""
         a, b = product.args
-        if product.op == "mul":
-            return self._factor(a, b), self._factor(b, a)
-        # A mask goes on the other factor, so that the product is a plain one.
-        return self._masked(a, b) if product.op == "meet" else self._factor(a, b), self._masked(
-            b, a
-        )
+        first = self._masked(a, b) if product.op == "meet" else self._factor(a, b)
+        return first, self._factor(b, a) if product.op == "mul" else self._masked(b, a)
 
     def _factor(self, e: Expr, other: Expr) -> Any:
-        """It is hidden if it could be merged with the other, as `x / y` could with `y`."""
-        if other.op == "const":
-            return self._done[e]
-        is_plain = e.op in _PLAIN_FACTORS or (e.op in vector_math.FUNCTIONS and e.type == "float32")
-        is_plain &= e is other or other not in _factors_in(e)
-        return self._unhidden(e) if is_plain else self._hide(self._unhidden(e))
+        multiplies_out = other.op == "const" and e in self._loose
+        return self._operand(e, multiplies_out or (e is not other and other in _factors_in(e)))
 
     def _masked(self, value: Expr, by: Expr) -> Any:
         """LLVM would jump on a test that all lanes share, so each lane gets a 0 of its own."""
@@ -201,4 +224,4 @@ class FusingTranslator(Translator):
         zero, test = self._fuser.zero, self._done[by]
         word = hl.cast(hl.Int(bits(by.type)), zero & sum(map(self, free), zero))
         vanishes = test == hl.reinterpret(test.type(), word)
-        return hl.select(vanishes, self.value(const(0, value.type)), self._done[value])
+        return hl.select(vanishes, self.value(const(0, value.type)), self._operand(value))

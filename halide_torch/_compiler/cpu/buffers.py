@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import math
 from typing import NamedTuple
 
 from ..ir.costs import evaluations, size, total_work
@@ -22,6 +21,7 @@ from .placement import CpuPlacement
 _WORTH_A_COPY = 3  # Reads of each element.
 _HEAVY = 100  # Work that counts as one read.
 _MOST_INTERLEAVED = 16
+_SPARSE = 1000  # Elements of a copy, for each read.
 _MOST_PADDING = 4  # Times the row, with a little to spare for short ones.
 
 
@@ -148,6 +148,8 @@ class Buffers:
             box, d = [analysis.union(*map(analysis.span, each)) for each in indices], copy.axis
             row = self._estimates.extent(self._box(_read_in(copy.value))[d])
             sprawls = self._estimates.extent(box[d]) > _MOST_PADDING * (row + self._lanes)
+            large = self._estimates.with_large_ints(end for span in box for end in span)
+            sprawls |= large.points(box) > _SPARSE * large.points(all_ranges(stage).values())
             seldom = reads[copy] < _WORTH_A_COPY * self._estimates.points(box) and not pads_large
             if copy.padded and (reads[copy] < enough or sprawls or seldom):
                 continue

@@ -76,7 +76,7 @@ class _Margins:
         if not (stage and stage.is_map and all(s.bounded for s in all_ranges(stage).values())):
             return stage
         analysis = Analysis(all_ranges(stage), 1)
-        stage = stage.transform(functools.partial(self._unguarded, stage=stage, analysis=analysis))
+        stage = stage.transform(functools.partial(self._unguarded, analysis=analysis))
         old, new = (
             stage.ranges,
             dict(zip(stage.axes, self._grown.get(name, stage.box), strict=True)),
@@ -104,24 +104,24 @@ class _Margins:
                 index[d] = substitute(i, moved)
         return e.with_args(index)
 
-    def _unguarded(self, e: Expr, stage: Stage, analysis: Analysis) -> Expr:
+    def _unguarded(self, e: Expr, analysis: Analysis) -> Expr:
         if e.op == "select" and e.args[2] is const(0, e.type) and is_float(e.type):
-            where, (term,) = self._without_tests(e.args[0], e.args[1:2], stage, analysis)
+            where, (term,) = self._without_tests(e.args[0], e.args[1:2], analysis)
             return select(where, term, e.args[2])
         if e.op == "fold" and self._derived and (fold := Fold.of(e)).combine == "add":
-            where, terms = self._without_tests(fold.where, fold.values, stage, analysis)
+            where, terms = self._without_tests(fold.where, fold.values, analysis)
             return replace(fold, values=terms, where=where).expr()
         return e
 
     def _without_tests(
-        self, where: Expr, terms: tuple[Expr, ...], stage: Stage, analysis: Analysis
+        self, where: Expr, terms: tuple[Expr, ...], analysis: Analysis
     ) -> tuple[Expr, tuple[Expr, ...]]:
         if not (tests := list(filter(_is_a_range_test, conjuncts(where)))):
             return where, terms
         reads = (e for e in self._linear_parts(terms) if e.op == "load")
         changes = {read: self._unclamped(read, tests, analysis) for read in reads}
         terms = tuple(replaced(term, changes) for term in terms)
-        idle = [test for test in tests if self._vanish(terms, test, stage, analysis)]
+        idle = [test for test in tests if self._vanish(terms, test, analysis)]
         return every(c for c in conjuncts(where) if c not in idle), terms
 
     def _linear_parts(self, terms: tuple[Expr, ...]) -> list[Expr]:
@@ -134,18 +134,23 @@ class _Margins:
         if not (all(span.bounded for span in box) and self._pays(name)):
             return read
         for d, (i, span) in enumerate(zip(read.args, box, strict=True)):
-            if i.op == "clamp" and _is_affine(inner := i.args[0]):
-                near = self._sizes.extent(analysis.span(inner)) <= 2 * self._sizes.extent(span)
-                if near and all(
-                    _within(analysis, inner, s, tests) for s in (span, Span(*i.args[1:]))
-                ):
-                    index[d] = inner
-        others = ((i, span) for i, span in zip(read.args, box, strict=True) if i in index)
-        if index == [*read.args] or not all(_within(analysis, *each, []) for each in others):
+            is_near = i.op == "clamp" and self._is_near(i.args[0], span, analysis)
+            if is_near and all(
+                _within(analysis, i.args[0], s, tests) for s in (span, Span(*i.args[1:]))
+            ):
+                index[d] = i.args[0]
+            elif not _within(analysis, i, span, []):
+                return read
+        if index == [*read.args]:
             return read
         name = self._copied(name, read) if copied else name
         self._zeroed.add(name)
         return load(name, index, read.type, component)
+
+    def _is_near(self, index: Expr, span: Span, analysis: Analysis) -> bool:
+        reach = analysis.union(span, analysis.span(index))
+        sizes = self._sizes.with_large_ints(reach)
+        return _is_affine(index) and sizes.extent(reach) <= 2 * sizes.extent(span)
 
     def _pays(self, name: str) -> bool:
         """A stage takes the clamps over from its readers, unless its sources can all grow."""
@@ -163,16 +168,18 @@ class _Margins:
         self._growing.add(copy)
         return copy
 
-    def _vanish(self, terms: tuple[Expr, ...], test: Expr, stage: Stage, known: Analysis) -> bool:
-        """Whether they are 0 where the test fails. A weight that all points share is finite."""
-        along, zeros = test.variables & {*stage.axes}, set[Expr]()
+    def _vanish(self, terms: tuple[Expr, ...], test: Expr, analysis: Analysis) -> bool:
+        """Whether they are 0 where the test fails. A weight from a tensor may be infinite."""
+        zeros = set[Expr]()
         for e in self._linear_parts(terms):
             if e.op == "load" and e.detail[0] in self._zeroed:
                 pairs = zip(e.args, self._boxes[e.detail[0]], strict=True)
                 facts = [c for i, span in pairs if not i.data for c in conjuncts(span.holds(i))]
-                vanishes = known.proves(test, facts)
+                vanishes = analysis.proves(test, facts)
             elif e.op in ("mul", "scale", "meet"):
-                plain = (a in zeros or (along and along.isdisjoint(a.variables)) for a in e.args)
+                plain = (
+                    a in zeros or (a.op == "const" and math.isfinite(a.detail)) for a in e.args
+                )
                 masks = e.args[: {"mul": 0, "scale": 1, "meet": 2}[e.op]]
                 vanishes = not zeros.isdisjoint(e.args if all(plain) else masks)
             else:

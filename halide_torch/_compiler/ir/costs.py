@@ -27,12 +27,16 @@ _WORK = {
 }
 
 
+def is_a_simple_power(e: Expr) -> bool:
+    return e.op == "pow" and e.args[1].op == "const" and e.args[1].detail in _POWERS
+
+
 def work(e: Expr) -> float:
     if e.op in _FREE or not (e.data or (e.variables and e.type not in ("int32", "bool"))):
         return 0  # Indices are nearly free: most are the same for a whole vector.
     if e.op == "div" and e.args[1].op == "const" and math.frexp(e.args[1].detail)[0] == 0.5:
         return 1
-    if e.op == "pow" and e.args[1].op == "const" and e.args[1].detail in _POWERS:
+    if is_a_simple_power(e):
         return _POWERS[e.args[1].detail]
     if e.op == "cast" and is_float(e.args[0].type) and not is_float(e.type):
         return _SATURATION

@@ -56,6 +56,11 @@ class Estimates:
         for pair in itertools.combinations_with_replacement(free, 2):
             yield Estimates({**self.sizes, **dict.fromkeys(pair, _LONG**3)})
 
+    def with_large_ints(self, roots: Iterable[Expr]) -> "Estimates":
+        """An int argument that is not compiled in may have any value."""
+        names = (e.detail for e in walk(roots) if e.op == "scalar")
+        return Estimates({**self.sizes, **dict.fromkeys(names, _LONG**3)})
+
     def range(self, span: Span) -> Interval:
         low, high = self.interval(span.low, {})[0], self.interval(span.high, {})[1]
         return (low, max(high, low)) if math.isfinite(high - low) else (0, _LONG - 1)

@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 INDEX = "int32"
 # Each takes a coordinate and a first and a last one, and leaves those in between unchanged.
 BOUNDARIES = ("clamp", "wrap", "mirror", "mirror_interior")
+EXTREMES = ("min", "max", "torch_min", "torch_max")
 # The detail of a function that has products inside, if none of them may be fused into a sum.
-AS_WRITTEN = True
+AS_WRITTEN = "as written"
 
 Operand: TypeAlias = "Expr | int | float"
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import replace
 
-from .expr import INDEX, Expr, bits, cast, const, every, is_float, node, select, walk
+from .expr import EXTREMES, INDEX, Expr, bits, cast, const, every, is_float, node, select, walk
 from .expr import replace as replaced
 from .inlining import inlined_into, reindexed
 from .intervals import Analysis, Span, first
@@ -24,8 +24,6 @@ from .program import (
 )
 from .regions import tidied, with_boxes
 from .simplify import constant_of, simplify, substitute
-
-_EXTREMES = ("min", "max", "torch_min", "torch_max")
 
 
 def normalize(program: Program) -> Program:
@@ -207,7 +205,7 @@ def _combining(update: Update, component: int) -> Update | None:
         condition, then, otherwise = value.args
         where &= condition if otherwise is old else ~condition
         value = then if otherwise is old else otherwise
-    if value.op in _EXTREMES and old in value.args:
+    if value.op in EXTREMES and old in value.args:
         combine, term = value.op, value.args[value.args[0] is old]
     else:
         combine, term = "add", _added_to(old, value) or old

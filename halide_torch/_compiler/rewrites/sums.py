@@ -123,7 +123,7 @@ def across_lanes(fold: Fold, counter: Expr, lanes: int, estimates: Estimates) ->
     elif estimates.most(span) < lanes:
         place, counts = within(index, span, estimates), index <= span.high
     elif estimates.least(span) < lanes:
-        vectors = apply("min", fold.loops[far].extent, span.extent // lanes * 2)
+        vectors = apply("min", fold.loops[far].extent, span.extent // lanes * 2)  # None, if short.
         fold = replace(fold, loops=fold.loops | {far: first(simplify(vectors))})
         place = apply("promise", place, *span)
     fold = _moved(fold, counter, place)
@@ -136,7 +136,7 @@ def too_short(fold: Fold, counter: Expr, lanes: int, estimates: Estimates) -> Va
     span = fold.loops[counter]
     if not estimates.least(span) < lanes <= estimates.most(span):
         return None
-    count = apply("clamp", span.extent, 0, lanes) % lanes
+    count = apply("clamp", span.extent, 0, lanes) % lanes  # None, if it is long enough.
     fold = _moved(fold, counter, apply("promise", span.low + counter, *span))
     return partial_results(replace(fold, loops=fold.loops | {counter: first(count)}), ())
 
@@ -163,7 +163,8 @@ def with_factors_outside(e: Expr) -> Expr:
     if not all(is_const(start, 0) for start in fold.initial):
         return e
     terms, factors = zip(*map(_factored, fold.values), strict=True)
-    return apply("mul", replace(fold, values=terms).results()[e.detail], factors[e.detail])
+    total: Expr = replace(fold, values=terms).results()[e.detail] * factors[e.detail]
+    return total + 0 if factors[e.detail] < 0 else total  # No sum is -0.0.
 
 
 def _factored(term: Expr, depth: int = _DEEPEST_FACTOR) -> tuple[Expr, float]:

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 import halide_torch as ht
@@ -96,3 +97,41 @@ def test_a_cell_agrees_with_the_fraction_of_it(device):
     table = torch.arange(70.0)
     ours = looked_up(u.to(device), v.to(device), table.to(device))
     assert_close(ours.cpu(), looked_up.eager(u, v, table))
+
+
+MASKS = {
+    "added": lambda x, y: x * 0.125 + torch.where(y > 0, 0.0, -math.inf),
+    "scaled": lambda x, y: torch.where(y > 0, 1.0, math.inf) * 3 + x,
+    "a logarithm": lambda x, y: x * y + (y > 0).float().log(),
+    "a reciprocal": lambda x, y: x * y + 1 / torch.where(y > 0, 0.0, x),
+    "an overflow": lambda x, y: x * y + torch.where(y > 0, 3e38, x) * 9 * 2,
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_an_infinity_that_a_choice_gives_is_kept(name):
+    @ht.operator("x[N], y[N] -> out[N]")
+    def masked(x, y):
+        return lambda n: MASKS[name](x[n], y[n])
+
+    x, y = torch.randn(2, 20_003)
+    assert_close(masked(x, y), MASKS[name](x, y))
+
+
+def test_a_factor_that_all_terms_share_is_not_taken_out():
+    @ht.operator("u[B, T], s[B] -> out[B, T - 4]")
+    def scaled(u, s):
+        return lambda b, t: lang.sum(u[b, t + k] * s[b] for k in lang.range(5))
+
+    u, s = torch.randn(131, 150), torch.full((131,), math.inf)
+    assert_close(scaled(u, s), scaled.eager(u, s), equal_nan=True)
+
+
+def test_a_range_whose_length_comes_from_floats():
+    @ht.operator("a[N] -> out[N]")
+    def windows(a, scale: float):
+        count = ((1 - scale) * torch.exp(scale) * 4).ceil().long().clamp(0, 9)
+        return lambda n: lang.sum(lang.pad(a)[n + k] * a[n] for k in lang.range(count))
+
+    a = torch.randn(20_000)
+    assert_close(windows(a, 0.5), sum(F.pad(a, (0, k))[k:] * a for k in range(4)))

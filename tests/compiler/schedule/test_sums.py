@@ -5,9 +5,11 @@ import torch
 from torch.testing import assert_close
 
 import halide_torch as ht
+from halide_torch import lang
 
 from ...zoo import n, over, unary, x
 from ..formulas import gradients, hl, operator
+from ..functions.comparing import agrees_with_eager, doubles
 
 pytestmark = pytest.mark.compiler
 
@@ -93,3 +95,25 @@ def test_a_scatter_in_parts_does_not_depend_on_the_threads():
         torch.set_num_threads(threads)
     assert all(torch.equal(each, sums[0]) for each in sums)
     assert_close(sums[0], torch.bincount((a * 8).long(), a))
+
+
+def test_a_sum_that_backward_computes_again_keeps_the_sign_of_its_zero():
+    @ht.operator("a[H, W] -> out[H]")
+    def angle(a):
+        return lambda i: torch.atan2(lang.sum(-a[i, k] for k in lang.range(7)), a[i, 9] - 5) ** 2
+
+    agrees_with_eager(angle, [torch.zeros(131, 150)], "cpu")
+
+
+def test_a_program_of_many_stages_is_compiled_in_pieces(monkeypatch):
+    monkeypatch.setattr("halide_torch._compiler.rewrites.pieces._STAGES_IN_A_PIECE", 3)
+
+    @ht.operator("a[H, W] -> out[H, W]")
+    def smoothed(a):
+        for _ in range(5):
+            p = lang.pad(a, "replicate")
+            a = lang.array(a.shape, lambda y, x, p=p: (p[y - 1, x] - p[y, x + 1] * p[y, x]).tanh())
+        return a
+
+    agrees_with_eager(smoothed, doubles((131, 150)), "cpu")
+    assert ht.explain(smoothed, torch.empty(131, 150)).count("a result") > 3
