@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..ir.expr import BOUNDARIES, FALSE, Expr, apply, conjuncts, const, every, node, var
-from ..ir.intervals import UNBOUNDED, Analysis, Span, first
+from ..ir.expr import BOUNDARIES, FALSE, TRUE, Expr, apply, conjuncts, const, every, node, var
+from ..ir.intervals import UNBOUNDED, Analysis, Ranges, Span, first
 from ..ir.program import Box, Builder, Stage, Update, at, axes, counters
 from ..ir.regions import tidied_value, without_idle_clamps
 from ..ir.simplify import constant_of, simplify, substitute
@@ -153,6 +153,7 @@ class Transposer:
             masked = True
 
         point = axes(len(box))
+        masked |= not _always_has_a_term(where, ranges, box, outer)
         moving = [index for index, axis in zip(place, point, strict=True) if index is not axis]
         used = frozenset().union(*(e.variables for e in (value, where, *moving)))
         kept = [d for d, axis in enumerate(point) if axis in used or place[d] is not axis]
@@ -166,7 +167,23 @@ class Transposer:
             tuple(box[d] for d in kept), (const(0, value.type),), update, label=self.label
         )
         result = at(self.builder.define(stage)[0], [point[d] for d in kept])
-        return Cotangent(result, outer, masked or bool(moving) or bool(conjuncts(where)))
+        return Cotangent(result, outer, masked or bool(moving))
+
+
+def _always_has_a_term(where: Expr, ranges: Ranges, box: Box, given: Expr) -> bool:
+    """As the middle of a centred window has, or an end of a causal one. Then no sum is empty."""
+    analysis = Analysis(dict(zip(axes(len(box)), box, strict=True)), 1)
+    if where is TRUE or where.data or not all(span.bounded for span in ranges.values()):
+        return where is TRUE
+    for twice in range(3):
+        step = {v: low + (high - low) * twice // 2 for v, (low, high) in ranges.items()}
+        tests = [
+            *conjuncts(substitute(where, step)),
+            *(low <= high for low, high in ranges.values()),
+        ]
+        if all(analysis.proves(test, conjuncts(given)) for test in tests):
+            return True
+    return False
 
 
 def _reached_box(flow: Flow, box: Box) -> Box:

@@ -21,7 +21,9 @@ from ..rewrites.setting import Setting
 from ..rewrites.tables import always_reads
 
 _READS, _READS_OF_A_COPY = 1.5, 5  # Of each element, for margins to pay.
+_MOST_GROWTH = 1.125  # Of an axis. All that it is computed from grows with it.
 _MOST_WORK = 256  # For each point of a stage that grows.
+_MOST_INPUTS = 2  # That it reads. Each may need a padded copy.
 _LINEAR = ("add", "sub", "mul", "scale", "meet", "select", "cast")
 _EFFECTS = ("require", "print", "promise")
 
@@ -66,6 +68,7 @@ class _Margins:
     def _may_grow(self, stage: Stage) -> bool:
         return (
             stage.is_map
+            and len({*sources_of([stage])} - self._stages.keys()) <= _MOST_INPUTS
             and always_reads(stage, self._derived)
             and total_work(stage, self._sizes) <= _MOST_WORK * self._sizes.points(stage.box)
             and not any(e.op in _EFFECTS for e in walk(stage.values))
@@ -120,8 +123,13 @@ class _Margins:
             return where, terms
         reads = (e for e in self._linear_parts(terms) if e.op == "load")
         changes = {read: self._unclamped(read, tests, analysis) for read in reads}
+        changes = {old: new for old, new in changes.items() if new is not old}
+        padded = tuple(replaced(term, changes) for term in terms)
+        zeroed = self._zeroed | {read.detail[0] for read in changes}
+        if not (idle := [test for test in tests if self._vanish(padded, test, zeroed, analysis)]):
+            return where, terms
+        changes = {old: self._zeroed_read(new) for old, new in changes.items()}
         terms = tuple(replaced(term, changes) for term in terms)
-        idle = [test for test in tests if self._vanish(terms, test, analysis)]
         return every(c for c in conjuncts(where) if c not in idle), terms
 
     def _linear_parts(self, terms: tuple[Expr, ...]) -> list[Expr]:
@@ -129,8 +137,8 @@ class _Margins:
         return list(walk(terms, lambda e: e.args if self._derived and e.op in _LINEAR else ()))
 
     def _unclamped(self, read: Expr, tests: list[Expr], analysis: Analysis) -> Expr:
-        (name, component), index = read.detail, list(read.args)
-        box, copied = self._boxes[name], name not in self._growing
+        name, index = read.detail[0], list(read.args)
+        box = self._boxes[name]
         if not (all(span.bounded for span in box) and self._pays(name)):
             return read
         for d, (i, span) in enumerate(zip(read.args, box, strict=True)):
@@ -141,16 +149,17 @@ class _Margins:
                 index[d] = i.args[0]
             elif not _within(analysis, i, span, []):
                 return read
-        if index == [*read.args]:
-            return read
-        name = self._copied(name, read) if copied else name
-        self._zeroed.add(name)
-        return load(name, index, read.type, component)
+        return read.with_args(index)
+
+    def _zeroed_read(self, read: Expr) -> Expr:
+        name, component = read.detail
+        self._zeroed.add(name := name if name in self._growing else self._copied(name, read))
+        return load(name, read.args, read.type, component)
 
     def _is_near(self, index: Expr, span: Span, analysis: Analysis) -> bool:
         reach = analysis.union(span, analysis.span(index))
         sizes = self._sizes.with_large_ints(reach)
-        return _is_affine(index) and sizes.extent(reach) <= 2 * sizes.extent(span)
+        return _is_affine(index) and sizes.extent(reach) <= _MOST_GROWTH * sizes.extent(span)
 
     def _pays(self, name: str) -> bool:
         """A stage takes the clamps over from its readers, unless its sources can all grow."""
@@ -168,11 +177,13 @@ class _Margins:
         self._growing.add(copy)
         return copy
 
-    def _vanish(self, terms: tuple[Expr, ...], test: Expr, analysis: Analysis) -> bool:
+    def _vanish(
+        self, terms: tuple[Expr, ...], test: Expr, zeroed: set[str], analysis: Analysis
+    ) -> bool:
         """Whether they are 0 where the test fails. A weight from a tensor may be infinite."""
         zeros = set[Expr]()
         for e in self._linear_parts(terms):
-            if e.op == "load" and e.detail[0] in self._zeroed:
+            if e.op == "load" and e.detail[0] in zeroed:
                 pairs = zip(e.args, self._boxes[e.detail[0]], strict=True)
                 facts = [c for i, span in pairs if not i.data for c in conjuncts(span.holds(i))]
                 vanishes = analysis.proves(test, facts)

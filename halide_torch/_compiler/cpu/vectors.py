@@ -35,7 +35,7 @@ from .placement import CpuPlacement
 _FEW_TASKS, _PARTS = 16, 64  # Too few points to keep a CPU busy, and the cure.
 _SOME_TERMS, _TERMS_IN_A_PART, _MANY_TERMS = 64, 1024, 4096
 _MOST_VECTORS, _SHORTEST_ROW = 4, 32
-_SHUFFLES = 8
+_SHUFFLES, _ODD_SHUFFLES = 8, 15  # To interleave rows; and a number that is no multiple of 4.
 _MOST_STREAMS = 16  # That a CPU's prefetcher follows.
 _SHORT_AXIS, _MOST_WRITTEN_OUT = 16, 400  # Points, and operations over all of them.
 
@@ -302,10 +302,13 @@ class Vectorizer:
                 by_lane += count * 4 * lanes  # Each lane has a place of its own.
             if e.op == "load" and variable in e.variables:
                 step = self.buffers.step(e, variable)
+                # No copy pads a window that slides to stay inside, so a row's ends are gathered.
+                slides = _is_clamped(e, variable) and all(i.op not in CLAMPS for i in e.args)
+                by_lane += slides * count * 2 * lanes * min(2 * lanes / self._extent(span), 1)
                 if self.buffers.transposed_axis(e, variable, count) is not None:
                     by_lane += self.buffers.elements(e) * lanes
                 elif step is None and self.buffers.can_interleave(e, variable, ranges):
-                    by_lane += count * _SHUFFLES
+                    by_lane += count * (_SHUFFLES if self._extent(span) % 4 == 0 else _ODD_SHUFFLES)
                 else:
                     by_lane += count * min(
                         math.inf if step is None else max(step - 1, 0), 2 * lanes
